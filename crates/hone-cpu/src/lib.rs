@@ -1,0 +1,77 @@
+//! The CPU device: plans run op by op on `hone-kernels`.
+
+mod program;
+mod sampling;
+
+use std::sync::Arc;
+
+use hone_graph::{
+    Buffer, Cache, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, Shape, Weight, WeightInfo,
+};
+use hone_kernels::{Isa, Kernels, KvCache};
+
+/// Buffers are `Vec<f32>`; weights are a packed `Matrix`, or a `Vec<f32>` for a vector.
+pub struct Cpu {
+    kernels: Arc<Kernels>,
+}
+
+impl Cpu {
+    /// Uses the instruction set that `HONE_ISA` names, or else the fastest.
+    pub fn new(threads: usize) -> Result<Self, hone_kernels::Error> {
+        Self::with_isa(Isa::from_env()?, threads)
+    }
+
+    pub fn with_isa(isa: Isa, threads: usize) -> Result<Self, hone_kernels::Error> {
+        Ok(Self { kernels: Arc::new(Kernels::new(isa, threads)?) })
+    }
+
+    /// The threads and instruction set, for work that stays on the host whatever the device.
+    pub fn kernels(&self) -> &Kernels {
+        &self.kernels
+    }
+}
+
+impl Device for Cpu {
+    fn describe(&self) -> String {
+        let threads = self.kernels.pool().threads();
+        format!("cpu ({}, {threads} thread{})", self.kernels.isa().name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn takes_int8(&self, format: Format) -> bool {
+        format.takes_int8()
+    }
+
+    fn weight(&self, info: &WeightInfo, bytes: &[u8]) -> Result<Weight, DeviceError> {
+        Ok(match info.shape {
+            Shape::Vector(_) => Weight::new(info.format.decode(bytes)),
+            Shape::Matrix { rows, columns } => Weight::new(self.kernels.pack(info.format, rows, columns, bytes)),
+        })
+    }
+
+    fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError> {
+        Ok(Box::new(program::CpuProgram::new(Arc::clone(&self.kernels), plan, weights)))
+    }
+
+    fn cache(&self, kv_type: KvType, layers: &[KvShape]) -> Cache {
+        Cache::new(KvCache::new(kv_type, layers))
+    }
+
+    fn zeros(&self, len: usize) -> Result<Buffer, DeviceError> {
+        Ok(Buffer::new(vec![0.0f32; len]))
+    }
+
+    fn download(&self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError> {
+        Ok(buffer.get::<Vec<f32>>().clone())
+    }
+
+    fn add_gram(&self, x: &Buffer, width: usize, sum: &mut Buffer) -> Result<(), DeviceError> {
+        self.kernels.add_gram(x.get::<Vec<f32>>(), width, sum.get_mut::<Vec<f32>>());
+        Ok(())
+    }
+
+    fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError> {
+        let logits = logits.get::<Vec<f32>>();
+        let rows = draws.iter().zip(logits.chunks_exact((logits.len() / draws.len().max(1)).max(1)));
+        Ok(self.kernels.pool().map(rows, |(draw, logits)| sampling::choose(&self.kernels, logits, draw)))
+    }
+}

@@ -1,0 +1,65 @@
+//! Reading users' files, atomic writes, resumable work, and what the machine has room for.
+
+mod atomic;
+mod digest;
+pub mod machine;
+mod progress;
+mod text;
+mod work;
+
+use std::path::{Path, PathBuf};
+
+pub use atomic::{AtomicFile, is_same_file, with_suffix, write_atomically};
+pub use digest::{Sha256, sha256_file};
+pub use progress::{Progress, Quiet};
+pub use text::{decode_text, read_json, read_text};
+pub use work::WorkFolder;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {}: {source}{}", path.display(), remedy(source))]
+    Io { action: &'static str, path: PathBuf, source: std::io::Error },
+    #[error("{}: {problem}", path.display())]
+    Content { path: PathBuf, problem: String },
+    #[error(
+        "not enough disk space in {}: {} is needed and {} is free; free some, or write somewhere else",
+        folder.display(), bytes_text(*needed), bytes_text(*free)
+    )]
+    DiskSpace { folder: PathBuf, needed: u64, free: u64 },
+    #[error("not enough memory: {what} needs about {} and {} is available; {remedy}", bytes_text(*needed), bytes_text(*free))]
+    Memory { what: &'static str, needed: u64, free: u64, remedy: &'static str },
+    #[error("another hone process is working in {}; wait for it, or choose another output", .0.display())]
+    Busy(PathBuf),
+}
+
+fn remedy(error: &std::io::Error) -> &'static str {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    if matches!(error.kind(), StorageFull | QuotaExceeded) { "; free some disk space and run it again" } else { "" }
+}
+
+impl Error {
+    pub fn content(path: &Path, problem: impl Into<String>) -> Self {
+        Self::Content { path: path.to_owned(), problem: problem.into() }
+    }
+}
+
+/// Names the action and the file in an I/O error.
+pub trait IoContext<T> {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T> IoContext<T> for std::io::Result<T> {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|source| Error::Io { action, path: path.to_owned(), source })
+    }
+}
+
+/// A size in decimal units, such as `91.7 MB`.
+pub fn bytes_text(bytes: u64) -> String {
+    match bytes {
+        0..1_000 => format!("{bytes} B"),
+        1_000..999_950 => format!("{:.1} kB", bytes as f64 / 1e3),
+        999_950..999_950_000 => format!("{:.1} MB", bytes as f64 / 1e6),
+        _ => format!("{:.2} GB", bytes as f64 / 1e9),
+    }
+}

@@ -1,0 +1,115 @@
+//! A folder of finished pieces, from which a killed job resumes.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use crate::{AtomicFile, Error, IoContext, Sha256, with_suffix, write_atomically};
+
+const FORMAT_VERSION: u32 = 1;
+const MANIFEST: &str = "job.json";
+const LOCK: &str = "hone.lock";
+const PIECE_SUFFIX: &str = ".piece";
+const DIGEST_LEN: usize = 64;
+
+#[derive(serde::Serialize, serde::Deserialize, PartialEq)]
+struct Manifest {
+    format_version: u32,
+    job: String,
+}
+
+/// `OUTPUT.work`, held by one process at a time. Dropped with no piece in it, it is removed.
+pub struct WorkFolder {
+    path: PathBuf,
+    lock: Option<File>,
+    replaced_other_job: bool,
+}
+
+impl WorkFolder {
+    /// Opens the folder for `output`. `job` identifies the inputs and settings: pieces of another job are dropped.
+    pub fn open(output: &Path, job: &str) -> Result<Self, Error> {
+        let path = with_suffix(output, ".work");
+        if !path.join(LOCK).exists() && fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_some()) {
+            return Err(Error::content(&path, "this folder is not hone's; move it, or choose another output"));
+        }
+        fs::create_dir_all(&path).doing("create", &path)?;
+        let lock = File::create(path.join(LOCK)).doing("write in", &path).inspect_err(|_| {
+            fs::remove_dir(&path).ok();
+        })?;
+        // A file system without locks is no reason to refuse the job.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Error::Busy(path));
+        }
+        let mut folder = Self { path, lock: Some(lock), replaced_other_job: false };
+        let manifest = Manifest { format_version: FORMAT_VERSION, job: job.to_owned() };
+        let resumes = crate::read_json(&folder.path.join(MANIFEST), 1 << 16).is_ok_and(|old: Manifest| old == manifest);
+        folder.replaced_other_job = !resumes && folder.saved_bytes() > 0;
+        for file in folder.files().filter(|file| !(file.ends_with(LOCK) || (resumes && is_piece(file)))) {
+            if !(resumes && file.ends_with(MANIFEST)) {
+                fs::remove_file(&file).doing("remove", &file)?;
+            }
+        }
+        if !resumes {
+            write_atomically(&folder.path.join(MANIFEST), &serde_json::to_vec(&manifest).expect("plain data"))?;
+        }
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether opening the folder dropped the pieces of a job with other inputs or settings.
+    pub fn replaced_other_job(&self) -> bool {
+        self.replaced_other_job
+    }
+
+    pub fn saved_bytes(&self) -> u64 {
+        self.files().filter(|file| is_piece(file)).filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+    }
+
+    pub fn save(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        let mut file = AtomicFile::create(&self.piece_path(name))?;
+        file.write(bytes)?;
+        file.write(Sha256::of(bytes).as_bytes())?;
+        file.commit()
+    }
+
+    /// A saved piece, or `None` if it is missing or damaged and must be made again.
+    pub fn load(&self, name: &str) -> Option<Vec<u8>> {
+        let mut bytes = fs::read(self.piece_path(name)).ok()?;
+        let digest = bytes.split_off(bytes.len().checked_sub(DIGEST_LEN)?);
+        (digest == Sha256::of(&bytes).as_bytes()).then_some(bytes)
+    }
+
+    /// Removes the folder and its pieces.
+    pub fn discard(mut self) {
+        self.remove();
+    }
+
+    fn remove(&mut self) {
+        // Windows cannot remove a folder that has an open file.
+        if self.lock.take().is_some() {
+            fs::remove_dir_all(&self.path).ok();
+        }
+    }
+
+    fn piece_path(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}{PIECE_SUFFIX}"))
+    }
+
+    fn files(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(&self.path).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+}
+
+fn is_piece(file: &Path) -> bool {
+    file.as_os_str().as_encoded_bytes().ends_with(PIECE_SUFFIX.as_bytes())
+}
+
+impl Drop for WorkFolder {
+    fn drop(&mut self) {
+        if self.saved_bytes() == 0 {
+            self.remove();
+        }
+    }
+}

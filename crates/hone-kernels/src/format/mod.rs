@@ -1,0 +1,112 @@
+//! Weight formats, as GGUF stores them.
+
+mod decode;
+mod grid;
+
+pub use grid::Grid;
+pub(crate) use grid::IQ4_NL_LEVELS;
+
+/// Values that share one scale, in the simple weight formats and in int8 activations.
+pub const BLOCK: usize = 32;
+
+/// How the values of a tensor are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Format {
+    F32,
+    F16,
+    Bf16,
+    Q8_0,
+    Q4_0,
+    Iq4Nl,
+    // llama-quantize mixes the rest into files of the types above.
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+}
+
+impl Format {
+    pub const ALL: [Self; 12] = {
+        use Format::*;
+        [F32, F16, Bf16, Q8_0, Q4_0, Iq4Nl, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K]
+    };
+
+    /// The name, the values in a block and the bytes in a block.
+    const fn facts(self) -> (&'static str, usize, usize) {
+        match self {
+            Self::F32 => ("F32", 1, 4),
+            Self::F16 => ("F16", 1, 2),
+            Self::Bf16 => ("BF16", 1, 2),
+            Self::Q8_0 => ("Q8_0", 32, 34),
+            Self::Q4_0 => ("Q4_0", 32, 18),
+            Self::Iq4Nl => ("IQ4_NL", 32, 18),
+            Self::Q4_1 => ("Q4_1", 32, 20),
+            Self::Q5_0 => ("Q5_0", 32, 22),
+            Self::Q5_1 => ("Q5_1", 32, 24),
+            Self::Q4K => ("Q4_K", 256, 144),
+            Self::Q5K => ("Q5_K", 256, 176),
+            Self::Q6K => ("Q6_K", 256, 210),
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    pub const fn block_len(self) -> usize {
+        self.facts().1
+    }
+
+    pub const fn block_bytes(self) -> usize {
+        self.facts().2
+    }
+
+    /// Bytes taken by `values` values, which must be whole blocks.
+    pub const fn bytes(self, values: usize) -> usize {
+        values / self.block_len() * self.block_bytes()
+    }
+
+    pub const fn is_float(self) -> bool {
+        self.block_len() == 1
+    }
+
+    /// Whether products with this format read int8 activations instead of floats.
+    pub const fn takes_int8(self) -> bool {
+        matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Iq4Nl)
+    }
+
+    /// Whether `bytes` decode to neither NaN nor infinity.
+    pub fn all_finite(self, bytes: &[u8]) -> bool {
+        // A float is not finite when every bit of its exponent is set.
+        let finite_halves = |bytes: &[u8], exponent: u16| {
+            bytes.as_chunks().0.iter().fold(true, |ok, b| ok & (u16::from_le_bytes(*b) & exponent != exponent))
+        };
+        let scales = match self {
+            Self::F32 => return bytes.as_chunks().0.iter().fold(true, |ok, b| ok & f32::from_le_bytes(*b).is_finite()),
+            Self::F16 => return finite_halves(bytes, 0x7c00),
+            Self::Bf16 => return finite_halves(bytes, 0x7f80),
+            Self::Q8_0 | Self::Q4_0 | Self::Iq4Nl | Self::Q5_0 => 0..2,
+            Self::Q4_1 | Self::Q5_1 | Self::Q4K | Self::Q5K => 0..4,
+            Self::Q6K => 208..210,
+        };
+        bytes.chunks_exact(self.block_bytes()).all(|block| finite_halves(&block[scales.clone()], 0x7c00))
+    }
+
+    /// Stores `values` without calibration, or gives `None` for a format that is only read.
+    pub fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
+        Some(match self {
+            Self::F32 => values.iter().flat_map(|v| v.to_le_bytes()).collect(),
+            Self::F16 => values.iter().flat_map(|&v| half::f16::from_f32(v).to_le_bytes()).collect(),
+            Self::Bf16 => values.iter().flat_map(|&v| half::bf16::from_f32(v).to_le_bytes()).collect(),
+            _ => Grid::of(self)?.round_to_nearest(values),
+        })
+    }
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,66 @@
+//! Block formats, weight packing, SIMD kernels and the thread pool.
+//!
+//! Every kernel computes each output in one fixed order, so its bits do not depend on how many rows are in the
+//! batch or how many threads share the work.
+#![allow(unsafe_code)]
+// Kernels index several register arrays by one counter; iterator chains there would hide the tile's shape.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod format;
+mod gram;
+mod int8;
+mod kv;
+mod linear;
+mod matrix;
+mod pool;
+mod rowwise;
+mod self_check;
+mod simd;
+mod tile;
+
+pub use attention::Segment;
+pub use format::{BLOCK, Format, Grid};
+pub use int8::Int8Block;
+pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS};
+pub use linear::LinearInput;
+pub use matrix::Matrix;
+pub use pool::Pool;
+pub use simd::Isa;
+
+/// Why the kernels could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("HONE_ISA={requested} is not available on this CPU; use one of: {available}")]
+    UnavailableIsa { requested: String, available: String },
+    #[error("the {isa} {kernel} kernel disagrees with the scalar one on this CPU; run with HONE_ISA=scalar")]
+    SelfCheck { isa: &'static str, kernel: String },
+    #[error("cannot start {threads} threads: {source}; lower --threads")]
+    Threads { threads: usize, source: std::io::Error },
+}
+
+/// An instruction set and the threads that run it. The kernels are its methods.
+pub struct Kernels {
+    isa: Isa,
+    pool: Pool,
+}
+
+impl Kernels {
+    /// Starts the threads, after checking `isa` against the scalar kernels on a tiny input.
+    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
+        self_check::run(isa)?;
+        Self::unchecked(isa, threads)
+    }
+
+    fn unchecked(isa: Isa, threads: usize) -> Result<Self, Error> {
+        Ok(Self { isa, pool: Pool::new(threads)? })
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+}

@@ -1,0 +1,102 @@
+//! Matrix products, shared out among the threads.
+
+use std::ops::Range;
+
+use crate::pool::SharedOutput;
+use crate::simd::{LANES, Simd, dispatch};
+use crate::{BLOCK, Int8Block, Kernels, Matrix};
+
+/// The most tokens that pass over a panel at once: a multiple of both tile sizes.
+const MAX_TOKENS: usize = 132;
+/// The activations that pass over every panel should stay in a core's second-level cache.
+const ACTIVATION_BYTES: usize = 256 << 10;
+const TASKS_PER_THREAD: usize = 4;
+
+/// The tokens that a product reads. A form that none of its weights takes may be empty.
+#[derive(Clone, Copy)]
+pub struct LinearInput<'a> {
+    pub tokens: usize,
+    pub floats: &'a [f32],
+    pub int8: &'a [Int8Block],
+}
+
+impl Kernels {
+    /// Multiplies one input by several matrices in a single job, each into its own output.
+    pub fn linear(&self, input: LinearInput<'_>, matrices: &[&Matrix], outputs: &mut [&mut [f32]]) {
+        assert_eq!(matrices.len(), outputs.len());
+        let outputs: Vec<_> = outputs.iter_mut().map(|out| SharedOutput::new(out)).collect();
+        let panels = matrices.iter().map(|matrix| matrix.panel_count()).sum();
+        self.share_out(input, matrices[0], panels, |tokens, panels| {
+            let products = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
+            for mut panel in panels {
+                let mut segment = 0;
+                while panel >= matrices[segment].panel_count() {
+                    panel -= matrices[segment].panel_count();
+                    segment += 1;
+                }
+                matrices[segment].panel_products(self.isa, panel, input, tokens.start, products);
+                // SAFETY: `share_out` gives each pair of token and panel to one task.
+                unsafe { scatter(products, tokens.start, panel, matrices[segment].rows(), &outputs[segment]) };
+            }
+        });
+    }
+
+    /// `silu(gate · x) × (up · x)`, without storing either product.
+    pub fn gated_linear(&self, input: LinearInput<'_>, gate: &Matrix, up: &Matrix, output: &mut [f32]) {
+        assert_eq!(gate.rows(), up.rows());
+        let output = SharedOutput::new(output);
+        self.share_out(input, gate, gate.panel_count(), |tokens, panels| {
+            let gates = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
+            let ups = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
+            for panel in panels {
+                gate.panel_products(self.isa, panel, input, tokens.start, gates);
+                up.panel_products(self.isa, panel, input, tokens.start, ups);
+                dispatch!(self.isa, |simd| for (gate, up) in gates.iter().zip(ups.iter_mut()) {
+                    *up = simd.store(simd.mul(simd.silu(simd.load(gate)), simd.load(up)));
+                });
+                // SAFETY: `share_out` gives each pair of token and panel to one task.
+                unsafe { scatter(ups, tokens.start, panel, up.rows(), &output) };
+            }
+        });
+    }
+
+    /// Cuts tokens × panels into rectangles and runs `task` once on each.
+    fn share_out(
+        &self,
+        input: LinearInput<'_>,
+        like: &Matrix,
+        panels: usize,
+        task: impl Fn(Range<usize>, Range<usize>) + Sync,
+    ) {
+        if input.tokens == 0 {
+            return;
+        }
+        let token_bytes = match like.format().takes_int8() {
+            true => like.columns() / BLOCK * size_of::<Int8Block>(),
+            false => like.columns() * size_of::<f32>(),
+        };
+        let token_runs = input.tokens.div_ceil((ACTIVATION_BYTES / token_bytes / 12 * 12).clamp(24, MAX_TOKENS));
+        let run_len = input.tokens.div_ceil(token_runs).next_multiple_of(12);
+        let panel_runs = panels.min(self.pool.threads() * TASKS_PER_THREAD);
+        self.pool.run(input.tokens.div_ceil(run_len) * panel_runs, |index| {
+            let (first, run) = (index / panel_runs * run_len, index % panel_runs);
+            task(first..input.tokens.min(first + run_len), panels * run / panel_runs..panels * (run + 1) / panel_runs);
+        });
+    }
+}
+
+/// Writes a panel's products into rows of `width` values, leaving out the padding.
+///
+/// # Safety
+/// No other task may write these tokens of this panel.
+unsafe fn scatter(products: &[[f32; LANES]], first: usize, panel: usize, width: usize, output: &SharedOutput<'_>) {
+    let len = LANES.min(width - panel * LANES);
+    for (t, products) in products.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        let part = unsafe { output.part((first + t) * width + panel * LANES, len) };
+        match part.first_chunk_mut() {
+            Some(whole) => *whole = *products,
+            None => part.copy_from_slice(&products[..len]),
+        }
+    }
+}

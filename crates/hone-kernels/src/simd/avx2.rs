@@ -1,0 +1,256 @@
+//! AVX2 with FMA and F16C: a vector is two 256-bit registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn entry<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` exists only if `detect` found these features.
+        unsafe { entry(body) }
+    }
+}
+
+/// Runs intrinsics that touch no memory, inside a method of [`Avx2`].
+macro_rules! avx2 {
+    ($body:expr) => {
+        // SAFETY: the method's `self` exists only if `detect` found the features.
+        unsafe { $body }
+    };
+}
+
+/// Evaluates `$body` for both halves of a vector.
+macro_rules! halves {
+    (|$half:ident| $body:expr) => {
+        avx2!([
+            {
+                let $half = 0;
+                $body
+            },
+            {
+                let $half = 1;
+                $body
+            }
+        ])
+    };
+}
+
+/// Hides a running sum from the optimizer, which would otherwise regroup the additions into a tree and spill it.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: the instruction is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+type Floats = [__m256; 2];
+type Integers = [__m256i; 2];
+
+impl Simd for Avx2 {
+    type Floats = Floats;
+    type Bytes = Integers;
+    type Sums = Integers;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Floats {
+        [avx2!(_mm256_set1_ps(value)); 2]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Floats {
+        let values: [__m128i; 2] = cast(*values);
+        halves!(|h| _mm256_cvtph_ps(values[h]))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
+        let values: [__m128i; 2] = cast(*values);
+        halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(values[h]))))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Floats) -> [f32; LANES] {
+        cast(values)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_add_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_sub_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_mul_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn div(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_div_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_max_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Floats, b: Floats) -> Floats {
+        halves!(|h| _mm256_min_ps(a[h], b[h]))
+    }
+
+    #[inline(always)]
+    fn abs(self, a: Floats) -> Floats {
+        halves!(|h| _mm256_andnot_ps(_mm256_set1_ps(-0.0), a[h]))
+    }
+
+    #[inline(always)]
+    fn round(self, a: Floats) -> Floats {
+        halves!(|h| _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(a[h]))
+    }
+
+    #[inline(always)]
+    fn power_of_two(self, n: Floats) -> Floats {
+        halves!(|h| {
+            let exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n[h]), _mm256_set1_epi32(127));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponent))
+        })
+    }
+
+    #[inline(always)]
+    fn zero_below(self, x: Floats, limit: f32, value: Floats) -> Floats {
+        halves!(|h| _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(x[h], _mm256_set1_ps(limit)), value[h]))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Floats) -> f32 {
+        avx2!({
+            let eight = _mm256_add_ps(a[0], a[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        })
+    }
+
+    #[inline(always)]
+    fn max_lane(self, a: Floats) -> f32 {
+        avx2!({
+            let eight = _mm256_max_ps(a[0], a[1]);
+            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        })
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, first: Floats, second: Floats) -> [i8; 2 * LANES] {
+        avx2!({
+            let first = _mm256_packs_epi32(_mm256_cvtps_epi32(first[0]), _mm256_cvtps_epi32(first[1]));
+            let second = _mm256_packs_epi32(_mm256_cvtps_epi32(second[0]), _mm256_cvtps_epi32(second[1]));
+            // Packing works within 128-bit halves, which leaves the groups of four out of order.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            cast(_mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), order))
+        })
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, quads: &Quads) -> Integers {
+        cast(*quads)
+    }
+
+    #[inline(always)]
+    fn low_nibbles(self, bytes: Integers) -> Integers {
+        halves!(|h| _mm256_and_si256(bytes[h], _mm256_set1_epi8(15)))
+    }
+
+    #[inline(always)]
+    fn high_nibbles(self, bytes: Integers) -> Integers {
+        self.low_nibbles(halves!(|h| _mm256_srli_epi16::<4>(bytes[h])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], nibbles: Integers) -> Integers {
+        halves!(|h| _mm256_shuffle_epi8(cast([*table; 2]), nibbles[h]))
+    }
+
+    // A lane is two 16-bit sums, and each takes half of the offset. A finished one is at most 16 × 127 × (11 + 4),
+    // so it fits even if it wrapped on the way.
+    #[inline(always)]
+    fn nibble_offset(self, activation_sum: i32) -> i32 {
+        cast([activation_sum.wrapping_mul(-4) as i16; 2])
+    }
+
+    #[inline(always)]
+    fn start_nibble_sums(self, offset: i32) -> Integers {
+        [avx2!(_mm256_set1_epi32(offset)); 2]
+    }
+
+    #[inline(always)]
+    fn add_nibble_products(self, sums: Integers, weights: Integers, activations: &[i8; 4]) -> Integers {
+        let activations = avx2!(_mm256_set1_epi32(cast(*activations)));
+        halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(weights[h], activations))))
+    }
+
+    #[inline(always)]
+    fn finish_nibble_sums(self, sums: Integers) -> Floats {
+        halves!(|h| _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[h], _mm256_set1_epi16(1))))
+    }
+
+    #[inline(always)]
+    fn start_signed_sums(self) -> Integers {
+        [avx2!(_mm256_setzero_si256()); 2]
+    }
+
+    // The multiply wants one side unsigned, so the weight's sign moves to the activation. A pair of products is at
+    // most 2 × 128 × 127, just short of saturating.
+    #[inline(always)]
+    fn add_signed_products(self, sums: Integers, weights: Integers, activations: &[i8; 4]) -> Integers {
+        let activations = avx2!(_mm256_set1_epi32(cast(*activations)));
+        halves!(|h| {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(activations, weights[h]));
+            pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        })
+    }
+
+    #[inline(always)]
+    fn finish_signed_sums(self, sums: Integers) -> Floats {
+        halves!(|h| _mm256_cvtepi32_ps(sums[h]))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        avx2!(_mm_prefetch::<_MM_HINT_T0>(address.cast()))
+    }
+}

@@ -1,0 +1,203 @@
+//! Plain Rust: it runs anywhere, and every other instruction set must give its results.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Scalar;
+
+type Floats = [f32; LANES];
+
+#[inline(always)]
+fn fused(a: f32, b: f32, c: f32) -> f32 {
+    if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+        a.mul_add(b, c)
+    } else {
+        // Without the instruction `mul_add` is a slow library call. The product is exact in f64.
+        (f64::from(a) * f64::from(b) + f64::from(c)) as f32
+    }
+}
+
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+fn fold_by_halving(mut lanes: Floats, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = combine(lanes[i], lanes[i + half]);
+        }
+    }
+    lanes[0]
+}
+
+impl Simd for Scalar {
+    type Floats = Floats;
+    type Bytes = Quads;
+    type Sums = [i32; LANES];
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Floats {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &Floats) -> Floats {
+        *values
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Floats {
+        let mut floats = [0.0; LANES];
+        half::slice::HalfFloatSliceExt::convert_to_f32_slice(&values[..], &mut floats);
+        floats
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
+        values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Floats) -> Floats {
+        values
+    }
+
+    #[inline(always)]
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        from_fn(|i| fused(a[i], b[i], c[i]))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| larger(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn abs(self, a: Floats) -> Floats {
+        a.map(f32::abs)
+    }
+
+    #[inline(always)]
+    fn round(self, a: Floats) -> Floats {
+        a.map(f32::round_ties_even)
+    }
+
+    #[inline(always)]
+    fn power_of_two(self, n: Floats) -> Floats {
+        n.map(|n| f32::from_bits(((n as i32 + 127) as u32) << 23))
+    }
+
+    #[inline(always)]
+    fn zero_below(self, x: Floats, limit: f32, value: Floats) -> Floats {
+        from_fn(|i| if x[i] < limit { 0.0 } else { value[i] })
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Floats) -> f32 {
+        fold_by_halving(a, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn max_lane(self, a: Floats) -> f32 {
+        fold_by_halving(a, larger)
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, first: Floats, second: Floats) -> [i8; 2 * LANES] {
+        bytemuck::cast([first.map(|v| v as i8), second.map(|v| v as i8)])
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, quads: &Quads) -> Quads {
+        *quads
+    }
+
+    #[inline(always)]
+    fn low_nibbles(self, bytes: Quads) -> Quads {
+        bytes.map(|byte| byte & 15)
+    }
+
+    #[inline(always)]
+    fn high_nibbles(self, bytes: Quads) -> Quads {
+        bytes.map(|byte| byte >> 4)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[i8; 16], nibbles: Quads) -> Quads {
+        nibbles.map(|nibble| table[usize::from(nibble & 15)] as u8)
+    }
+
+    #[inline(always)]
+    fn nibble_offset(self, activation_sum: i32) -> i32 {
+        activation_sum.wrapping_mul(-8)
+    }
+
+    #[inline(always)]
+    fn start_nibble_sums(self, offset: i32) -> Self::Sums {
+        [offset; LANES]
+    }
+
+    #[inline(always)]
+    fn add_nibble_products(self, sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
+        self.add_signed_products(sums, weights, activations)
+    }
+
+    #[inline(always)]
+    fn finish_nibble_sums(self, sums: Self::Sums) -> Floats {
+        self.finish_signed_sums(sums)
+    }
+
+    #[inline(always)]
+    fn start_signed_sums(self) -> Self::Sums {
+        [0; LANES]
+    }
+
+    #[inline(always)]
+    fn add_signed_products(self, mut sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
+        for row in 0..LANES {
+            for i in 0..4 {
+                sums[row] += i32::from(weights[4 * row + i] as i8) * i32::from(activations[i]);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn finish_signed_sums(self, sums: Self::Sums) -> Floats {
+        sums.map(|sum| sum as f32)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+}
