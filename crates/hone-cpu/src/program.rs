@@ -51,7 +51,8 @@ impl Program for CpuProgram {
         let pages = batch.segments.iter().flat_map(|segment| &segment.pages);
         cache.grow_to(pages.max().map_or(0, |&highest| highest as usize + 1));
         let turns = Turns::for_batch(plan, batch);
-        let rows = |id| if plan.graph.value(id).space == Space::Tokens { batch.tokens.len() } else { batch.outputs.len() };
+        let rows =
+            |id| if plan.graph.value(id).space == Space::Tokens { batch.tokens.len() } else { batch.outputs.len() };
         let len = |id| rows(id) * plan.graph.value(id).width;
 
         for node in &plan.graph.nodes {

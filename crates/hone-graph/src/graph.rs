@@ -48,7 +48,10 @@ impl Value {
 pub enum Shape {
     Vector(usize),
     /// One row for each output, or for each entry of a table.
-    Matrix { rows: usize, columns: usize },
+    Matrix {
+        rows: usize,
+        columns: usize,
+    },
 }
 
 impl Shape {
@@ -119,17 +122,26 @@ impl Rotary {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     /// The batch's token ids → their rows of the table.
-    Embed { table: WeightId },
+    Embed {
+        table: WeightId,
+    },
     /// The forms of x → one product for each weight.
-    Linear { weights: Vec<WeightId> },
+    Linear {
+        weights: Vec<WeightId>,
+    },
     /// x → the forms of its norm.
     Norm(Norm),
     /// x → x turned.
     Rotary(Rotary),
     /// Keys, values → nothing: they go to the cache.
-    CacheWrite { layer: usize },
+    CacheWrite {
+        layer: usize,
+    },
     /// Queries → the cached values, mixed causally.
-    Attention { layer: usize, scale: f32 },
+    Attention {
+        layer: usize,
+        scale: f32,
+    },
     Silu,
     Multiply,
     Add,
@@ -138,11 +150,17 @@ pub enum Op {
     /// Float x → int8 x.
     Quantize,
     /// The forms of x → `silu(gate · x) × (up · x)`.
-    GatedLinear { gate: WeightId, up: WeightId },
+    GatedLinear {
+        gate: WeightId,
+        up: WeightId,
+    },
     /// a, b → their sum, then the forms of its norm.
     AddNorm(Norm),
     /// Queries, keys, values → the queries turned. The keys are turned on their way to the cache.
-    RotaryCacheWrite { rotary: Rotary, layer: usize },
+    RotaryCacheWrite {
+        rotary: Rotary,
+        layer: usize,
+    },
 }
 
 impl Op {
@@ -293,6 +311,18 @@ impl Graph {
             weights[index].extend(node.op.matrices());
         }
         inputs.into_iter().zip(weights).collect()
+    }
+
+    /// Removes the nodes that neither an output nor the cache depends on.
+    pub fn drop_unused_nodes(&mut self) {
+        let mut needed = self.outputs.clone();
+        for mut node in std::mem::take(&mut self.nodes).into_iter().rev() {
+            if node.op.references().1.is_some() || node.outputs.iter().any(|id| needed.contains(id)) {
+                needed.extend(&node.inputs);
+                self.nodes.push(node);
+            }
+        }
+        self.nodes.reverse();
     }
 
     pub(crate) fn add_value(&mut self, value: Value) -> ValueId {

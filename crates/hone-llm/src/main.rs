@@ -1,1 +1,58 @@
-fn main(){}
+//! The `hone` binary: argument parsing and printing only.
+
+mod commands;
+mod options;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Fit an open model to your data and hardware, see what that cost, and serve it.
+#[derive(Parser)]
+#[command(name = "hone", version, propagate_version = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Quantize a model to a GGUF file, and measure what that cost
+    Optimize(commands::optimize::Args),
+    /// Serve a model over OpenAI's HTTP API, on this machine only
+    Serve(commands::serve::Args),
+    /// Talk to a model in the terminal
+    Chat(commands::chat::Args),
+    /// Measure a model's prefill and decode speed
+    Bench(commands::bench::Args),
+    /// Show a model's tensors, its memory needs and what fusion does to its graph
+    Inspect(commands::inspect::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::show_logs();
+    let result = match cli.command {
+        Command::Optimize(args) => commands::optimize::run(args),
+        Command::Serve(args) => commands::serve::run(args),
+        Command::Chat(args) => commands::chat::run(args),
+        Command::Bench(args) => commands::bench::run(args),
+        Command::Inspect(args) => commands::inspect::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading, such as `head`, has seen enough.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|e| e.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            terminal::say(format_args!("error: {error}"));
+            ExitCode::from(if error.is::<options::Usage>() { 2 } else { 1 })
+        }
+    }
+}

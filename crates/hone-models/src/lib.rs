@@ -1,0 +1,46 @@
+//! Finding, reading and writing models.
+//!
+//! Whatever it was read from, a [`Checkpoint`] has GGUF's metadata keys, tensor names and row order, so there is one
+//! way from there to a graph and one way back to a file.
+
+mod chat;
+mod checkpoint;
+mod family;
+mod folder;
+pub mod gguf;
+mod hub;
+mod safetensors;
+mod tensors;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message};
+pub use checkpoint::{Checkpoint, Codec};
+pub use hub::{Hub, HubError};
+pub use tensors::Tensors;
+pub use tokenizer::{TextStream, Tokenizer};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] hone_io::Error),
+    #[error(transparent)]
+    Hub(#[from] HubError),
+    #[error("{0} does not exist; a model is a GGUF file, a checkpoint folder or a hub id such as owner/name")]
+    NotFound(String),
+    #[error("{0} is not supported")]
+    Unsupported(String),
+    #[error("the architecture {0:?} is not supported; hone runs the Llama family (\"llama\")")]
+    Architecture(String),
+    #[error("the model is not valid: {0}")]
+    Invalid(String),
+    #[error("the tensor {0} has NaN or infinite values, so the checkpoint is damaged; download or export it again")]
+    NotFinite(String),
+    #[error("the tokenizer failed: {0}")]
+    Tokenizer(String),
+    #[error("this model has no chat template, so it can only complete plain text")]
+    NoChatTemplate,
+    #[error("the model's chat template failed: {0}")]
+    ChatTemplate(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

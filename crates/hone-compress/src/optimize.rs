@@ -1,0 +1,223 @@
+//! The whole job: check, calibrate, quantize, measure, publish.
+
+use std::path::Path;
+use std::time::Instant;
+
+use hone_graph::{Graph, Shape, WeightInfo};
+use hone_io::{IoContext, Sha256, WorkFolder, bytes_text, is_same_file, machine};
+use hone_kernels::Grid;
+use hone_models::Checkpoint;
+use hone_models::gguf::{self, Metadata};
+use hone_report::{FileRecord, Provenance, Report};
+use serde_json::json;
+
+use crate::blocks::Quantizer;
+use crate::encode::with_target_formats;
+use crate::text::GivenTexts;
+use crate::{Error, Method, Resources, Result, Settings, report};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Room for the reports, the saved text and the file system's own needs.
+const SPARE_DISK_BYTES: u64 = 2_000_000;
+
+pub struct Outcome {
+    pub report: Report,
+    /// Whether the output was already there, made from the same inputs and settings, so that nothing was done.
+    pub was_up_to_date: bool,
+}
+
+/// What is known before the long work starts.
+struct Job<'a> {
+    source: &'a Checkpoint,
+    settings: &'a Settings,
+    resources: Resources<'a>,
+    target: Graph,
+    metadata: Metadata,
+    tensors: Vec<WeightInfo>,
+    inputs: Vec<FileRecord>,
+    started: Instant,
+}
+
+/// Writes `settings.output` and its reports. They appear only once the file has been reloaded and measured.
+pub fn optimize(source: &Checkpoint, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
+    let started = Instant::now();
+    check_output(source, settings)?;
+    let given = GivenTexts::read(source, settings)?;
+    let target = with_target_formats(&source.graph, settings.grid);
+    check_shrinks(source, &target, settings.grid)?;
+    let mut metadata = source.gguf_metadata()?;
+    gguf::set_file_type(&mut metadata, settings.grid.format());
+    let mut tensors = source.tensor_list()?;
+    tensors.splice(tensors.len() - target.weights.len().., target.weights.iter().cloned());
+    let inputs = [check_and_hash(source, resources)?, given.files.clone()].concat();
+    let job = Job { source, settings, resources, target, metadata, tensors, inputs, started };
+    if let Some(report) = job.finished_report() {
+        return Ok(Outcome { report, was_up_to_date: true });
+    }
+
+    job.check_memory(given.is_complete())?;
+    // The pieces and the file made of them are on disk together for a while.
+    let needed = 2 * gguf::file_bytes(&job.metadata, &job.tensors) + SPARE_DISK_BYTES;
+    let identity = json!([VERSION, job.inputs, job.recorded_settings(), settings.seed]).to_string();
+    let work = WorkFolder::open(&settings.output, &Sha256::of(identity.as_bytes()))?;
+    if work.replaced_other_job() {
+        tracing::warn!("starting again: the unfinished work in {} had other inputs or settings", work.path().display());
+    }
+    let space = machine::require_disk_space(folder_of(&settings.output), needed.saturating_sub(work.saved_bytes()));
+    match space.map_err(Error::from).and_then(|()| job.run(given, &work)) {
+        Ok(report) => {
+            work.discard();
+            Ok(Outcome { report, was_up_to_date: false })
+        }
+        // Running again would only fail again.
+        Err(error @ Error::Engine(hone_engine::Error::NotFinite)) => {
+            work.discard();
+            Err(error)
+        }
+        Err(error) if work.saved_bytes() == 0 => Err(error),
+        Err(error) => Err(Error::Interrupted { source: Box::new(error), work: work.path().to_owned() }),
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn check_output(source: &Checkpoint, settings: &Settings) -> Result<()> {
+    let refuse = |path: &Path, problem: &str| Err(hone_io::Error::content(path, problem).into());
+    if !folder_of(&settings.output).is_dir() {
+        return refuse(folder_of(&settings.output), "the output's folder does not exist");
+    }
+    for path in std::iter::once(&settings.output).chain(&Report::paths(&settings.output)) {
+        let mut inputs = source.files.iter().chain(&settings.calibration).chain(&settings.held_out);
+        if inputs.any(|input| is_same_file(input, path)) {
+            return refuse(path, "this is an input, and is never overwritten; choose another output");
+        }
+        if (path.exists() && !path.is_file()) || path.to_string_lossy().ends_with(std::path::is_separator) {
+            return refuse(path, "the output must be an ordinary file, such as model.gguf");
+        }
+    }
+    Ok(())
+}
+
+fn check_shrinks(source: &Checkpoint, target: &Graph, grid: Grid) -> Result<()> {
+    let (before, after) = (source.graph.weight_bytes(), target.weight_bytes());
+    if after < before {
+        return Ok(());
+    }
+    Err(Error::Refused(format!(
+        "{} would not shrink: its weights take {}, and {} as {}; start from the unquantized model",
+        source.name,
+        bytes_text(before),
+        bytes_text(after),
+        grid.format()
+    )))
+}
+
+/// Reads every weight once, so that a damaged one stops the job now and not minutes in.
+fn check_and_hash(source: &Checkpoint, resources: Resources<'_>) -> Result<Vec<FileRecord>> {
+    let (progress, weights) = (resources.progress, &source.graph.weights);
+    progress.begin("Checking the model", 2 * source.graph.weight_bytes());
+    for weight in weights {
+        progress.advance(source.tensors.read(&weight.name)?.len() as u64);
+    }
+    let records = source.files.iter().map(|file| FileRecord::of(file).inspect(|record| progress.advance(record.bytes)));
+    let records = records.collect::<Result<_, _>>()?;
+    progress.end();
+    Ok(records)
+}
+
+impl Job<'_> {
+    fn recorded_settings(&self) -> serde_json::Map<String, serde_json::Value> {
+        let Settings { grid, method, calibration, calibration_tokens, held_out, .. } = self.settings;
+        let settings = [
+            ("type", json!(grid.format().name().to_lowercase())),
+            ("method", json!(method.name())),
+            ("calibration", json!(calibration.as_deref().map(FileRecord::name_of))),
+            ("calibration_tokens", json!((*method != Method::Rtn).then_some(calibration_tokens))),
+            ("held_out", json!(held_out.as_deref().map(FileRecord::name_of))),
+        ];
+        settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+
+    fn machine(&self) -> String {
+        format!("{}, {}", machine::cpu_name(), self.resources.device.describe())
+    }
+
+    /// The report of an earlier run of this very job, if its output is still intact.
+    fn finished_report(&self) -> Option<Report> {
+        let output = &self.settings.output;
+        Report::read_beside(output).ok().filter(|Report { provenance: old, .. }| {
+            (&old.hone_version[..], &old.inputs, old.seed) == (VERSION, &self.inputs, self.settings.seed)
+                && (&old.settings, &old.machine) == (&self.recorded_settings(), &self.machine())
+                && Report::paths(output).iter().all(|path| path.exists())
+                && FileRecord::of(output).is_ok_and(|record| record == old.output)
+        })
+    }
+
+    /// The largest of the phases: writing text, one block with its Hessians, and running the result.
+    fn check_memory(&self, has_texts: bool) -> Result<()> {
+        let graph = &self.source.graph;
+        let stage_bytes = graph.stages().into_iter().map(|stage| graph.stage(stage).weight_bytes()).max().unwrap_or(0);
+        let mut calibrating = 2 * stage_bytes;
+        if self.settings.method != Method::Rtn {
+            let widest = graph.weights.iter().map(|weight| weight.shape.columns() as u64).max().unwrap_or(0);
+            let width = graph.weights[0].shape.columns() as u64;
+            let states = width.saturating_mul(self.settings.calibration_tokens as u64);
+            calibrating = calibrating.saturating_add(states.saturating_add(3 * widest * widest).saturating_mul(4));
+        }
+        let writing = if has_texts { 0 } else { with_target_formats(graph, Grid::Q8_0).weight_bytes() };
+        let needed = calibrating.max(writing).max(self.target.weight_bytes());
+        let remedy = "give a --calibration file, lower --calibration-tokens, or use a smaller model";
+        Ok(machine::require_memory("optimizing this model", needed, remedy)?)
+    }
+
+    fn run(&self, given: GivenTexts, work: &WorkFolder) -> Result<Report> {
+        let Self { source, settings, resources, .. } = *self;
+        let texts = given.complete(source, settings, work, resources)?;
+        let quantizer = Quantizer { source, target: &self.target, method: settings.method, work, resources };
+        let mut notes = self.format_notes();
+        notes.extend(quantizer.run(&texts.calibration.windows)?);
+
+        let draft = work.path().join("draft.gguf");
+        quantizer.write(&draft, &self.metadata, &self.tensors)?;
+        let measured = report::measure(source, &Checkpoint::open_path(&draft)?, &texts, settings, resources)?;
+        let provenance = Provenance {
+            hone_version: VERSION.into(),
+            created: hone_report::now(),
+            machine: self.machine(),
+            parent_model: source.name.clone(),
+            parent_revision: source.revision.clone(),
+            seed: settings.seed,
+            settings: self.recorded_settings(),
+            inputs: self.inputs.clone(),
+            output: FileRecord { name: FileRecord::name_of(&settings.output), ..FileRecord::of(&draft)? },
+            seconds: self.started.elapsed().as_secs_f64().round(),
+        };
+        let report = measured.into_report(source, settings, &texts, notes, provenance);
+        // Everything is written before anything is moved, so a full disk cannot leave a model without its report.
+        report.write_beside(&draft)?;
+        let reports = Report::paths(&draft).into_iter().zip(Report::paths(&settings.output));
+        for (from, to) in [(draft, settings.output.clone())].into_iter().chain(reports) {
+            std::fs::rename(from, &to).doing("write", &to)?;
+        }
+        Ok(report)
+    }
+
+    fn format_notes(&self) -> Vec<String> {
+        let is_float_matrix = |w: &&WeightInfo| matches!(w.shape, Shape::Matrix { .. }) && w.format.is_float();
+        let kept: Vec<_> = self.target.weights.iter().filter(is_float_matrix).collect();
+        let unfit = kept.first().map(|first| {
+            let count = kept.len();
+            format!(
+                "{count} matrices, such as {}, were not quantized: their rows are not a multiple of 32 long.",
+                first.name
+            )
+        });
+        let requantized =
+            self.source.graph.weights.iter().any(|weight| !weight.format.is_float()).then(|| {
+                "The source was already quantized. The loss shown comes on top of what it had lost.".to_owned()
+            });
+        unfit.into_iter().chain(requantized).collect()
+    }
+}

@@ -1,0 +1,79 @@
+//! A graph with its weights and cache on a device.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvType, Plan, Program, WeightInfo};
+use hone_io::machine;
+use hone_models::Checkpoint;
+
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoadOptions {
+    pub kv_type: KvType,
+    pub fusion: Fusion,
+}
+
+pub struct Model {
+    device: Arc<dyn Device>,
+    program: Box<dyn Program>,
+    cache: Cache,
+    outputs: Vec<Buffer>,
+    kv_bytes_per_token: usize,
+    vocabulary: usize,
+}
+
+impl Model {
+    pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>, options: LoadOptions) -> Result<Self> {
+        Self::from_graph(checkpoint.graph.clone(), device, options, |weight| {
+            Ok(checkpoint.tensors.read(&weight.name)?)
+        })
+    }
+
+    /// Loads any graph, such as one stage of a model. `read` gives a weight's bytes in the graph's format for it.
+    pub fn from_graph(
+        graph: Graph,
+        device: &Arc<dyn Device>,
+        options: LoadOptions,
+        mut read: impl FnMut(&WeightInfo) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        machine::require_memory("the model", graph.weight_bytes(), "use a smaller or a quantized model")?;
+        // A weight is in memory twice while it is repacked, so the largest go first, when little else is there.
+        let mut order: Vec<_> = graph.weights.iter().enumerate().collect();
+        order.sort_by_key(|(_, weight)| Reverse(weight.bytes()));
+        let loaded = order.into_iter().map(|(index, weight)| Ok((index, device.weight(weight, &read(weight)?)?)));
+        let mut weights = loaded.collect::<Result<Vec<_>>>()?;
+        weights.sort_by_key(|(index, _)| *index);
+
+        let plan = Plan::new(graph, options.fusion, |format| device.takes_int8(format));
+        let graph = &plan.graph;
+        Ok(Self {
+            device: Arc::clone(device),
+            cache: device.cache(options.kv_type, &graph.cache_layers),
+            outputs: graph.outputs.iter().map(|_| device.zeros(0)).collect::<Result<_, _>>()?,
+            kv_bytes_per_token: graph.kv_bytes_per_token(options.kv_type),
+            vocabulary: graph.value(graph.outputs[0]).width,
+            program: device.program(plan, weights.into_iter().map(|(_, weight)| weight).collect())?,
+        })
+    }
+
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    pub fn kv_bytes_per_token(&self) -> usize {
+        self.kv_bytes_per_token
+    }
+
+    /// The width of the first output, which for a whole model is its logits.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// Runs one batch, and gives the graph's outputs until the next.
+    pub fn run(&mut self, batch: &Batch, inputs: &[&Buffer]) -> Result<&mut [Buffer]> {
+        self.program.run(batch, &mut self.cache, inputs, &mut self.outputs)?;
+        Ok(&mut self.outputs)
+    }
+}

@@ -1,0 +1,66 @@
+use std::sync::Arc;
+
+use clap::builder::PossibleValuesParser;
+use hone_engine::{LoadOptions, Model};
+use hone_eval::{WORKLOADS, median};
+use hone_graph::Device;
+use hone_io::{Progress, machine};
+use hone_report::{number, table};
+use serde_json::{Map, json};
+
+use crate::Result;
+use crate::options::{DeviceArgs, ModelArg};
+use crate::terminal::{Bars, print, print_json, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Run only these workloads
+    #[arg(long, value_name = "WORKLOAD", num_args = 1.., value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.map(|workload| workload.name)))]
+    only: Vec<String>,
+    /// Each figure is the median of this many runs
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// Seeds the random tokens
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+pub fn run(args: Args) -> Result {
+    let device: Arc<dyn Device> = args.device.start()?;
+    let checkpoint = args.model.open()?;
+    let mut model = Model::load(&checkpoint, &device, LoadOptions::default())?;
+    let (bars, mut speeds, mut rows) = (Bars::default(), Map::new(), Vec::new());
+    for workload in WORKLOADS.iter().filter(|w| args.only.is_empty() || args.only.iter().any(|name| name == w.name)) {
+        let (name, needed) = (workload.name, workload.context());
+        let mut speed = None;
+        if needed > checkpoint.context {
+            say(format_args!(
+                "{name} is left out: it needs a context of {needed}, and the model has {}",
+                checkpoint.context
+            ));
+        } else {
+            let cache_bytes = (workload.sequences * needed * model.kv_bytes_per_token()) as u64;
+            machine::require_memory("this workload's cache", cache_bytes, "choose smaller workloads with --only")?;
+            bars.begin(name, 1);
+            speed = Some(median(workload.measure(&mut model, args.repeats.into(), args.seed)?));
+            bars.end();
+        }
+        speeds.insert(name.into(), json!(speed));
+        rows.push([name.to_owned(), speed.map_or("–".into(), |speed| number(speed, 4))]);
+    }
+    let (name, machine) = (&checkpoint.name, format!("{}, {}", machine::cpu_name(), device.describe()));
+    if args.json {
+        print_json(&json!({"model": name, "machine": machine, "repeats": args.repeats, "tokens_per_second": speeds}))?;
+    } else {
+        print(format_args!("{name} on {machine}\n\n{}", table(["workload", "tokens/s"], 1, &rows)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,5 @@
+pub mod bench;
+pub mod chat;
+pub mod inspect;
+pub mod optimize;
+pub mod serve;

@@ -1,0 +1,89 @@
+//! Results go to stdout. Progress, warnings and errors go to stderr.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hone_io::Progress;
+use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+/// How often a log file gets a line about a phase that is still running.
+const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+/// Keeps a model's or a file's text from driving the terminal.
+fn printable(text: impl Display, to_terminal: bool) -> String {
+    let text = text.to_string();
+    if to_terminal { text.replace(|c: char| c.is_control() && !"\n\t\r".contains(c), "\u{fffd}") } else { text }
+}
+
+pub fn print(text: impl Display) -> std::io::Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    stdout.write_all(printable(text, stdout.is_terminal()).as_bytes())?;
+    stdout.flush()
+}
+
+pub fn print_json(value: &serde_json::Value) -> std::io::Result<()> {
+    print(format_args!("{value:#}\n"))
+}
+
+pub fn say(line: impl Display) {
+    writeln!(std::io::stderr(), "{}", printable(line, std::io::stderr().is_terminal())).ok();
+}
+
+/// Shows what hone's own crates log.
+pub fn show_logs() {
+    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("hone", LevelFilter::INFO)).init();
+}
+
+/// A bar on a terminal, and an occasional line elsewhere.
+#[derive(Default)]
+pub struct Bars(Mutex<Option<Phase>>);
+
+struct Phase {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Bars {
+    fn phase(&self) -> MutexGuard<'_, Option<Phase>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Progress for Bars {
+    fn begin(&self, phase: &str, total: u64) {
+        self.end();
+        let style =
+            ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}%, {eta} left").expect("a valid template");
+        let bar = ProgressBar::new(total).with_style(style).with_message(phase.to_owned());
+        let bar = bar.with_finish(ProgressFinish::AndClear);
+        bar.tick();
+        *self.phase() = Some(Phase { bar, last_line: Instant::now() });
+    }
+
+    fn advance(&self, steps: u64) {
+        let Some(Phase { bar, last_line }) = &mut *self.phase() else { return };
+        bar.inc(steps);
+        let total = bar.length().unwrap_or(0);
+        if bar.is_hidden() && last_line.elapsed() > LOG_INTERVAL && bar.position() < total {
+            *last_line = Instant::now();
+            say(format_args!(
+                "{}: {}%, about {} left",
+                bar.message(),
+                100 * bar.position() / total,
+                FormattedDuration(bar.eta())
+            ));
+        }
+    }
+
+    fn end(&self) {
+        if let Some(Phase { bar, .. }) = self.phase().take() {
+            bar.finish_and_clear();
+            say(format_args!("{}: done in {:.1} s", bar.message(), bar.elapsed().as_secs_f64()));
+        }
+    }
+}

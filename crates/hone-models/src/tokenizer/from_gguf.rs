@@ -1,0 +1,90 @@
+//! Builds a tokenizer from a GGUF vocabulary.
+
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::{Prepend, Replace, Sequence};
+use tokenizers::{AddedToken, NormalizerWrapper};
+
+use super::splitting::Splitting;
+use super::{SPACE_MARK, Spelling, TokenType, Tokenizer, failed};
+use crate::gguf::Metadata;
+use crate::{Error, Result};
+
+/// Finding a piece's merges takes the square of its length.
+const MAX_PIECE_BYTES: usize = 1024;
+
+impl Tokenizer {
+    pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        let tokens = metadata.required("tokenizer.ggml.tokens", Metadata::texts)?;
+        let per_token = |key: &str, default: f64| match metadata.numbers(key)? {
+            Some(values) if values.len() != tokens.len() => Err(Error::Invalid(format!("{key} has the wrong length"))),
+            values => Ok(values.unwrap_or_else(|| vec![default; tokens.len()])),
+        };
+        let types = per_token("tokenizer.ggml.token_type", 1.0)?;
+        let is = |id: usize, kind: TokenType| types[id] == f64::from(kind as u8);
+        let vocab: Vocab = (0..tokens.len())
+            .filter(|&id| !is(id, TokenType::Unused))
+            .map(|id| (tokens[id].clone(), id as u32))
+            .collect();
+
+        let mut tokenizer = match metadata.required("tokenizer.ggml.model", Metadata::text)? {
+            "gpt2" => byte_level(metadata, vocab)?,
+            "llama" => {
+                let scores = per_token("tokenizer.ggml.scores", 0.0)?;
+                let mut ranked: Vec<_> = (0..tokens.len()).filter(|&id| is(id, TokenType::Normal)).collect();
+                ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+                let merges =
+                    ranked.into_iter().map(|id| merges_into(&tokens[id], &vocab)).collect::<Result<Vec<_>>>()?;
+                let unknown = (0..tokens.len()).find(|&id| is(id, TokenType::Unknown)).map(|id| tokens[id].clone());
+                pieces(metadata, vocab, merges.concat(), unknown)?
+            }
+            other => return Err(Error::Unsupported(format!("the tokenizer model {other:?}"))),
+        };
+        let added = (0..tokens.len()).filter_map(|id| {
+            let special = is(id, TokenType::Control) || is(id, TokenType::Unknown);
+            (special || is(id, TokenType::UserDefined))
+                .then(|| AddedToken::from(&tokens[id], special).normalized(false))
+        });
+        tokenizer.inner.add_tokens(added).map_err(failed)?;
+        Ok(tokenizer)
+    }
+}
+
+fn byte_level(metadata: &Metadata, vocab: Vocab) -> Result<Tokenizer> {
+    let name = metadata.required("tokenizer.ggml.pre", Metadata::text)?;
+    let splitting = Splitting::ALL.into_iter().find(|splitting| splitting.names().contains(&name));
+    let splitting = splitting.ok_or_else(|| Error::Unsupported(format!("the pre-tokenizer {name:?}")))?;
+    let merges = metadata.required("tokenizer.ggml.merges", Metadata::texts)?.iter().map(|merge| {
+        let pair = merge.split_once(' ').filter(|(left, right)| vocab.contains_key(&[*left, *right].concat()));
+        let (left, right) = pair.ok_or_else(|| Error::Invalid(format!("the merge {merge:?} makes no token")))?;
+        Ok((left.to_owned(), right.to_owned()))
+    });
+    let merges = merges.collect::<Result<Merges>>()?;
+    let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(splitting == Splitting::Llama3);
+    let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed)?);
+    inner.with_pre_tokenizer(Some(splitting.pre_tokenizer()));
+    Ok(Tokenizer { inner, spelling: Spelling::ByteLevel })
+}
+
+/// SentencePiece joins any two neighbours that make a piece, so every way to cut the piece is a merge.
+fn merges_into(piece: &str, vocab: &Vocab) -> Result<Merges> {
+    if piece.len() > MAX_PIECE_BYTES {
+        return Err(Error::Unsupported(format!("a token of more than {MAX_PIECE_BYTES} bytes")));
+    }
+    let cuts = piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at));
+    let known = cuts.filter(|(left, right)| vocab.contains_key(*left) && vocab.contains_key(*right));
+    Ok(known.map(|(left, right)| (left.to_owned(), right.to_owned())).collect())
+}
+
+fn pieces(metadata: &Metadata, vocab: Vocab, merges: Merges, unknown: Option<String>) -> Result<Tokenizer> {
+    let mut model = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true).fuse_unk(true);
+    if let Some(unknown) = unknown {
+        model = model.unk_token(unknown);
+    }
+    let mut steps: Vec<NormalizerWrapper> = vec![Replace::new(" ", SPACE_MARK).map_err(failed)?.into()];
+    if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+        steps.insert(0, Prepend::new(SPACE_MARK.into()).into());
+    }
+    let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed)?);
+    inner.with_normalizer(Some(Sequence::new(steps))).map_err(failed)?;
+    Ok(Tokenizer { inner, spelling: Spelling::Pieces })
+}

@@ -1,0 +1,129 @@
+//! Text to tokens and back: byte-level BPE, and SentencePiece BPE with byte fallback.
+
+mod from_gguf;
+mod splitting;
+mod stream;
+mod to_gguf;
+
+use tokenizers::{DecoderWrapper, Model};
+
+pub use self::stream::TextStream;
+use crate::{Error, Result};
+
+/// SentencePiece's stand-in for a space.
+const SPACE_MARK: &str = "▁";
+
+/// GGUF's token types.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum TokenType {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+/// How the text of a token spells its bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Spelling {
+    /// One character for each byte, as in GPT-2.
+    ByteLevel,
+    /// Text with a mark for spaces, or `<0xNN>`.
+    Pieces,
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+}
+
+fn failed(error: impl std::fmt::Display) -> Error {
+    Error::Tokenizer(error.to_string())
+}
+
+impl Tokenizer {
+    /// Reads the contents of a `tokenizer.json`.
+    pub(crate) fn from_json(json: &str) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer =
+            json.parse().map_err(|error| Error::Invalid(format!("tokenizer.json cannot be read: {error}")))?;
+        // These are left over from training in some files, and would cut or pad prompts without a word.
+        inner.with_padding(None).with_truncation(None).map_err(failed)?;
+        let spelling = inner.get_decoder().and_then(spelling_of).ok_or_else(|| {
+            Error::Unsupported("a tokenizer that is neither byte-level nor SentencePiece-style".into())
+        })?;
+        Ok(Self { inner, spelling })
+    }
+
+    /// The tokens of `text` alone. Control tokens spelt out in it become those tokens.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    }
+
+    /// The bytes that a token adds to a reply: none for a control token or an id without a token.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
+            return if added.special { Vec::new() } else { added.content.clone().into_bytes() };
+        }
+        let text = self.inner.get_model().id_to_token(id).unwrap_or_default();
+        match (self.spelling, fallback_byte(&text)) {
+            (Spelling::ByteLevel, _) => text.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| text.into()),
+            (Spelling::Pieces, Some(byte)) => vec![byte],
+            (Spelling::Pieces, None) => text.replace(SPACE_MARK, " ").into_bytes(),
+        }
+    }
+
+    pub fn token_text(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    pub(crate) fn token_id(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text)
+    }
+
+    pub(crate) fn is_control(&self, text: &str) -> bool {
+        self.inner.get_added_vocabulary().is_special_token(text)
+    }
+
+    /// One more than the highest id.
+    pub(crate) fn id_limit(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
+    /// The token that `tokenizer.json` puts before every text, if any.
+    pub(crate) fn leading_token(&self) -> Result<Option<u32>> {
+        let marked = self.inner.encode_fast("a", true).map_err(failed)?;
+        Ok(marked.get_ids().first().copied().filter(|_| marked.get_special_tokens_mask()[0] == 1))
+    }
+
+    /// Whether a text is given a space that it does not have, which a reply then starts with too.
+    pub(crate) fn adds_leading_space(&self) -> bool {
+        let starts_with_space = |ids: Vec<u32>| ids.first().is_some_and(|&id| self.token_bytes(id).starts_with(b" "));
+        self.encode("a").is_ok_and(starts_with_space)
+    }
+}
+
+fn spelling_of(decoder: &DecoderWrapper) -> Option<Spelling> {
+    match decoder {
+        DecoderWrapper::ByteLevel(_) => Some(Spelling::ByteLevel),
+        DecoderWrapper::ByteFallback(_) | DecoderWrapper::Metaspace(_) => Some(Spelling::Pieces),
+        DecoderWrapper::Sequence(sequence) => sequence.get_decoders().iter().find_map(spelling_of),
+        _ => None,
+    }
+}
+
+fn fallback_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
+/// Printable Latin-1 bytes stand for themselves; the other 68 take the characters from U+0100 in order.
+fn byte_of(character: char) -> Option<u8> {
+    match character as u32 {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}

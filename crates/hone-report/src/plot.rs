@@ -1,0 +1,92 @@
+//! Line plots, drawn as inline SVG.
+
+use serde::{Deserialize, Serialize};
+
+use crate::html::escape;
+
+const WIDTH: f64 = 720.0;
+const HEIGHT: f64 = 320.0;
+const LEFT: f64 = 64.0;
+const RIGHT: f64 = WIDTH - 16.0;
+const TOP: f64 = 16.0;
+const BOTTOM: f64 = HEIGHT - 48.0;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plot {
+    pub title: String,
+    pub x_label: String,
+    pub y_label: String,
+    pub series: Vec<Series>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    pub name: String,
+    pub points: Vec<(f64, f64)>,
+}
+
+/// A range that includes zero and ends on round numbers.
+struct Axis {
+    first: i64,
+    last: i64,
+    step: f64,
+}
+
+impl Axis {
+    fn around(values: impl Iterator<Item = f64>) -> Self {
+        let (low, high) = values.filter(|x| x.is_finite()).fold((0.0, 0.0), |(low, high), x| (x.min(low), x.max(high)));
+        let rough = if high > low { (high - low) / 6.0 } else { 1.0 };
+        let power = 10f64.powf(rough.log10().floor());
+        let step = [1.0, 2.0, 5.0].map(|m| m * power).into_iter().find(|&step| step >= rough).unwrap_or(10.0 * power);
+        let first = (low / step).floor() as i64;
+        Self { first, last: ((high / step).ceil() as i64).max(first + 1), step }
+    }
+
+    fn place(&self, value: f64, from: f64, to: f64) -> f64 {
+        from + (to - from) * (value / self.step - self.first as f64) / (self.last - self.first) as f64
+    }
+
+    fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
+        let decimals = (-self.step.log10().floor()).max(0.0) as usize;
+        (self.first..=self.last).map(|i| i as f64 * self.step).map(move |value| (value, format!("{value:.decimals$}")))
+    }
+}
+
+impl Plot {
+    pub(crate) fn to_html(&self) -> String {
+        let points = || self.series.iter().flat_map(|series| &series.points);
+        let (xs, ys) = (Axis::around(points().map(|point| point.0)), Axis::around(points().map(|point| point.1)));
+        let (x_of, y_of) = (|x| xs.place(x, LEFT, RIGHT), |y| ys.place(y, BOTTOM, TOP));
+        let (title, mut svg, mut legend) = (escape(&self.title), String::new(), String::new());
+        for (value, label) in ys.ticks() {
+            let (x, y) = (LEFT - 8.0, y_of(value));
+            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/>"#);
+            svg += &format!(r#"<text x="{x}" y="{y:.1}" dy="4" text-anchor="end">{label}</text>"#);
+        }
+        let centred = |x: f64, y: f64, turn: i32, text: &str| {
+            format!(
+                r#"<text transform="translate({x:.1} {y:.1}) rotate({turn})" text-anchor="middle">{}</text>"#,
+                escape(text)
+            )
+        };
+        xs.ticks().for_each(|(value, label)| svg += &centred(x_of(value), BOTTOM + 18.0, 0, &label));
+        svg += &centred((LEFT + RIGHT) / 2.0, HEIGHT - 8.0, 0, &self.x_label);
+        svg += &centred(16.0, (TOP + BOTTOM) / 2.0, -90, &self.y_label);
+        for (index, series) in self.series.iter().enumerate() {
+            let (class, name) = (format!("series-{}", index % 4), escape(&series.name));
+            let line: Vec<_> = series.points.iter().map(|&(x, y)| format!("{:.1},{:.1}", x_of(x), y_of(y))).collect();
+            svg += &format!(r#"<g class="{class}"><polyline points="{}"/>"#, line.join(" "));
+            for &(x, y) in &series.points {
+                let (cx, cy, y) = (x_of(x), y_of(y), crate::number(y, 3));
+                svg +=
+                    &format!(r#"<circle cx="{cx:.1}" cy="{cy:.1}" r="3"><title>{name}: {y} at {x}</title></circle>"#);
+            }
+            svg += "</g>";
+            legend += &format!(r#"<span class="{class}">● {name}</span>"#);
+        }
+        format!(
+            "<h2>{title}</h2>\n<p class=\"legend\">{legend}</p>\n\
+             <svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">{svg}</svg>\n"
+        )
+    }
+}

@@ -1,0 +1,57 @@
+//! Numbers and tables as text.
+
+use hone_io::bytes_text;
+
+use crate::{Metric, Report, Unit};
+
+pub(crate) const METRIC_HEADINGS: [&str; 4] = ["", "before", "after", "change"];
+
+/// `value` to `digits` significant digits, keeping every digit before the point.
+pub fn number(value: f64, digits: i32) -> String {
+    let magnitude = if value == 0.0 { digits - 1 } else { value.abs().log10().floor() as i32 };
+    format!("{value:.*}", (digits - 1 - magnitude).clamp(0, 9) as usize)
+}
+
+/// Aligned columns: the first `text_columns` to the left, and the rest to the right.
+pub fn table<const N: usize>(headings: [&str; N], text_columns: usize, rows: &[[String; N]]) -> String {
+    let headings = headings.map(str::to_owned);
+    let lines = || std::iter::once(&headings).chain(rows);
+    let widths: [usize; N] = std::array::from_fn(|i| lines().map(|line| line[i].chars().count()).max().unwrap_or(0));
+    let cell = |(i, text): (usize, &String)| match i < text_columns {
+        true => format!("{text:<0$}", widths[i]),
+        false => format!("{text:>0$}", widths[i]),
+    };
+    lines()
+        .map(|line| line.iter().enumerate().map(cell).collect::<Vec<_>>().join("   ").trim_end().to_owned() + "\n")
+        .collect()
+}
+
+impl Metric {
+    /// The label, before, after and change.
+    pub(crate) fn cells(&self) -> [String; 4] {
+        let show = |value: f64| match self.unit {
+            Unit::Number => number(value, 4),
+            Unit::Nats | Unit::TokensPerSecond => number(value, 3),
+            Unit::Share => format!("{:.1}%", 100.0 * value),
+            Unit::Bytes => bytes_text(value as u64),
+        };
+        let change = match (self.unit, self.before.filter(|&before| before != 0.0)) {
+            (Unit::Number | Unit::Bytes, Some(before)) => format!("{:+.1}%", 100.0 * (self.after / before - 1.0)),
+            (Unit::TokensPerSecond, Some(before)) => format!("{:.2}×", self.after / before),
+            _ => String::new(),
+        };
+        let after = show(self.after);
+        let decimals = after.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+        let error = self.standard_error.map_or(String::new(), |error| format!(" ± {error:.decimals$}"));
+        [self.label.clone(), self.before.map_or("–".into(), show), after + &error, change]
+    }
+}
+
+impl Report {
+    pub fn to_text(&self) -> String {
+        let rows: Vec<_> = self.metrics.values().map(Metric::cells).collect();
+        let notes = self.notes.iter().map(|note| format!("Note: {note}"));
+        let sentences: Vec<_> = self.method.iter().cloned().chain(notes).collect();
+        format!("{}\n\n{}\n{}\n", self.title, table(METRIC_HEADINGS, 1, &rows), sentences.join("\n"))
+    }
+}

@@ -1,0 +1,221 @@
+//! Reads the fields of a completion request. None is dropped in silence.
+
+use std::collections::HashSet;
+use std::sync::{Mutex, PoisonError};
+
+use axum::http::StatusCode;
+use hone_engine::Request;
+use hone_graph::Sampling;
+use hone_models::{Codec, Message};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::error::ApiError;
+
+/// OpenAI's default, for `/v1/completions` only.
+const DEFAULT_COMPLETION_TOKENS: usize = 16;
+
+/// Fields of OpenAI's and vLLM's that would change the reply, with the values, as JSON, at which they do not.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("n", &["1"]),
+    ("best_of", &["1"]),
+    ("echo", &["false"]),
+    ("suffix", &["\"\""]),
+    ("logprobs", &["false"]),
+    ("top_logprobs", &["0"]),
+    ("prompt_logprobs", &[]),
+    ("logit_bias", &["{}"]),
+    ("presence_penalty", &["0", "0.0"]),
+    ("frequency_penalty", &["0", "0.0"]),
+    ("repetition_penalty", &["1", "1.0"]),
+    ("min_p", &["0", "0.0"]),
+    ("min_tokens", &["0"]),
+    ("stop_token_ids", &["[]"]),
+    ("use_beam_search", &["false"]),
+    ("tools", &["[]"]),
+    ("tool_choice", &["\"none\"", "\"auto\""]),
+    ("functions", &["[]"]),
+    ("function_call", &["\"none\"", "\"auto\""]),
+    ("response_format", &[r#"{"type":"text"}"#]),
+    ("structured_outputs", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("chat_template", &[]),
+    ("chat_template_kwargs", &["{}"]),
+    ("add_generation_prompt", &["true"]),
+    ("continue_final_message", &["false"]),
+    ("include_stop_str_in_output", &["false"]),
+    ("skip_special_tokens", &["true"]),
+    ("truncate_prompt_tokens", &[]),
+    ("reasoning_effort", &[]),
+    ("modalities", &[r#"["text"]"#]),
+    ("audio", &[]),
+    ("store", &["false"]),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    Completions,
+    Chat,
+}
+
+impl Route {
+    pub(crate) fn prompt_field(self) -> &'static str {
+        match self {
+            Self::Completions => "prompt",
+            Self::Chat => "messages",
+        }
+    }
+}
+
+pub(crate) struct Parsed {
+    pub request: Request,
+    pub stream: bool,
+    pub include_usage: bool,
+}
+
+/// The fields not yet read. A null counts as absent.
+pub(crate) struct Fields(Map<String, Value>);
+
+impl Fields {
+    pub(crate) fn from_body(body: &[u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let not_json =
+            |error| ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {error}"));
+        let mut fields: Map<_, _> = serde_json::from_slice(body).map_err(not_json)?;
+        fields.retain(|_, value| !value.is_null());
+        Ok(Self(fields))
+    }
+
+    pub(crate) fn take<T: DeserializeOwned>(&mut self, name: &str, kind: &str) -> Result<Option<T>, ApiError> {
+        let read = |value| {
+            serde_json::from_value(value).map_err(|_| ApiError::invalid(name, format!("{name} must be {kind}")))
+        };
+        self.0.remove(name).map(read).transpose()
+    }
+
+    pub(crate) fn parse(mut self, route: Route, codec: &Codec, unknown: &UnknownFields) -> Result<Parsed, ApiError> {
+        for (name, neutral) in UNSUPPORTED {
+            if self.0.remove(*name).is_some_and(|value| !neutral.contains(&&value.to_string()[..])) {
+                return Err(ApiError::invalid(name, format!("{name} is not supported by this server")));
+            }
+        }
+        let sampling = self.sampling()?;
+        let count = "a positive whole number";
+        let max_tokens = self.take("max_completion_tokens", count)?.or(self.take("max_tokens", count)?);
+        let stop = match self.take("stop", "a string or a list of strings")? {
+            Some(OneOrMany::One(stop)) => vec![stop],
+            Some(OneOrMany::Many(stops)) => stops,
+            None => Vec::new(),
+        };
+        let ignore_eos = self.take("ignore_eos", "true or false")?.unwrap_or(false);
+        let stream = self.take("stream", "true or false")?.unwrap_or(false);
+        let options: Option<StreamOptions> = self.take("stream_options", "an object with include_usage")?;
+        if options.is_some() && !stream {
+            return Err(ApiError::invalid("stream_options", "stream_options needs stream to be true"));
+        }
+        let field = route.prompt_field();
+        let prompt = self.0.remove(field).ok_or_else(|| ApiError::invalid(field, format!("{field} is required")))?;
+        let (prompt, max_tokens) = match route {
+            Route::Completions => (prompt_tokens(prompt, codec)?, max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS))),
+            Route::Chat => {
+                (codec.encode_chat(&messages(&prompt)?).map_err(|e| ApiError::invalid(field, e))?, max_tokens)
+            }
+        };
+        self.0.keys().for_each(|name| unknown.log_once(name));
+        let request = Request { prompt, max_tokens, sampling, stop, ignore_eos, is_new_text: route == Route::Chat };
+        Ok(Parsed {
+            request,
+            stream,
+            include_usage: options.is_some_and(|options| options.include_usage == Some(true)),
+        })
+    }
+
+    fn sampling(&mut self) -> Result<Sampling, ApiError> {
+        let top_k = match self.take::<i64>("top_k", "a whole number")?.unwrap_or(0) {
+            ..-1 => return Err(ApiError::invalid("top_k", "top_k must be positive, or 0 or -1 for no limit")),
+            top_k => top_k.max(0) as usize,
+        };
+        let seed = self.take::<serde_json::Number>("seed", "a whole number")?.map(|seed| {
+            let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+            whole.ok_or_else(|| ApiError::invalid("seed", "seed must be a whole number"))
+        });
+        Ok(Sampling {
+            temperature: self.take("temperature", "a number")?.unwrap_or(1.0),
+            top_k,
+            top_p: self.take("top_p", "a number")?.unwrap_or(1.0),
+            seed: seed.transpose()?.unwrap_or_else(|| fastrand::u64(..)),
+        })
+    }
+}
+
+#[derive(serde::Deserialize)]
+#[serde(untagged)]
+enum OneOrMany {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(serde::Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+fn prompt_tokens(mut prompt: Value, codec: &Codec) -> Result<Vec<u32>, ApiError> {
+    // Many clients wrap a single prompt in a list.
+    if let Some([only @ (Value::String(_) | Value::Array(_))]) = prompt.as_array_mut().map(Vec::as_mut_slice) {
+        prompt = only.take();
+    }
+    match prompt {
+        Value::String(text) => codec.encode_prompt(&text).map_err(|error| ApiError::invalid("prompt", error)),
+        other => serde_json::from_value(other).map_err(|_| {
+            ApiError::invalid(
+                "prompt",
+                "prompt must be one text or one list of token ids; send several as several requests",
+            )
+        }),
+    }
+}
+
+fn messages(list: &Value) -> Result<Vec<Message>, ApiError> {
+    let list = list.as_array().filter(|list| !list.is_empty());
+    let list = list.ok_or_else(|| ApiError::invalid("messages", "messages must be a list of at least one message"))?;
+    let read = |(index, message): (usize, &Value)| {
+        let invalid = |problem: &str| ApiError::invalid("messages", format!("messages[{index}] {problem}"));
+        let role = match message["role"].as_str() {
+            Some("system" | "developer") => "system",
+            Some(role @ ("user" | "assistant")) => role,
+            _ => return Err(invalid("must have the role system, developer, user or assistant")),
+        };
+        if ![Value::Null, json!([])].contains(&message["tool_calls"]) {
+            return Err(invalid("has tool_calls, which this server does not support"));
+        }
+        let content = match &message["content"] {
+            Value::Array(parts) => {
+                let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
+                texts.collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
+            }
+            content => content.as_str().map(str::to_owned),
+        };
+        Ok(Message::new(role, content.ok_or_else(|| invalid("must have content that is a string or text parts"))?))
+    };
+    list.iter().enumerate().map(read).collect()
+}
+
+/// Clients add fields of their own, so these are logged and not refused.
+#[derive(Default)]
+pub(crate) struct UnknownFields(Mutex<HashSet<String>>);
+
+impl UnknownFields {
+    const MOST: usize = 256;
+
+    fn log_once(&self, name: &str) {
+        let name: String = name.chars().take(64).collect();
+        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if seen.len() < Self::MOST && seen.insert(name.clone()) {
+            tracing::warn!("a request had the field {name:?}, which has no effect here");
+        }
+    }
+}

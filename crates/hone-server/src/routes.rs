@@ -1,0 +1,88 @@
+//! The routes and their handlers.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use hone_engine::Engine;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+use crate::fields::{Fields, Route, UnknownFields};
+use crate::reply::{Channel, Reply, unix_time};
+
+const MAX_BODY_BYTES: usize = 2_000_000;
+
+struct App {
+    engine: Engine,
+    names: Vec<String>,
+    started: u64,
+    unknown_fields: UnknownFields,
+}
+
+type Shared = State<Arc<App>>;
+type Body = Result<Bytes, BytesRejection>;
+
+pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
+    let no_route = |status| {
+        move |method: Method, uri: Uri| async move {
+            ApiError::new(status, format!("there is no route for {method} {}", uri.path()))
+        }
+    };
+    Router::new()
+        .route("/health", get(|| async { Json(json!({"status": "ok"})) }))
+        .route(
+            "/v1/models",
+            get(|State(app): Shared| async move { Json(json!({"object": "list", "data": [app.card()]})) }),
+        )
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/completions", post(|State(app): Shared, body: Body| generate(app, Route::Completions, body)))
+        .route("/v1/chat/completions", post(|State(app): Shared, body: Body| generate(app, Route::Chat, body)))
+        .fallback(no_route(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(no_route(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(Arc::new(App { engine, names, started: unix_time(), unknown_fields: UnknownFields::default() }))
+}
+
+impl App {
+    fn card(&self) -> Value {
+        let (id, context) = (&self.names[0], self.engine.limits().context);
+        json!({"id": id, "object": "model", "created": self.started, "owned_by": "hone", "max_model_len": context})
+    }
+
+    fn check_name(&self, asked: &str) -> Result<(), ApiError> {
+        let known = asked.is_empty() || self.names.iter().any(|name| name == asked);
+        if known { Ok(()) } else { Err(ApiError::unknown_model(asked, &self.names[0])) }
+    }
+}
+
+async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+    app.check_name(&name).map(|()| Json(app.card()))
+}
+
+async fn generate(app: Arc<App>, route: Route, body: Body) -> Result<Response, ApiError> {
+    let body = body.map_err(|rejection| match rejection.status() {
+        status @ StatusCode::PAYLOAD_TOO_LARGE => {
+            ApiError::new(status, format!("the body is over {MAX_BODY_BYTES} bytes"))
+        }
+        status => ApiError::new(status, rejection.body_text()),
+    })?;
+    // Tokenizing a long prompt must not hold up other clients' streams.
+    let started = tokio::task::spawn_blocking(move || {
+        let mut fields = Fields::from_body(&body)?;
+        app.check_name(&fields.take::<String>("model", "a string")?.unwrap_or_default())?;
+        let parsed = fields.parse(route, app.engine.codec(), &app.unknown_fields)?;
+        let (sender, events) = tokio::sync::mpsc::unbounded_channel();
+        let reply = Reply::new(route, app.names[0].clone(), parsed.request.prompt.len(), events);
+        let submitted = app.engine.submit(parsed.request, Channel(sender));
+        submitted.map_err(|error| ApiError::from_engine(error, route.prompt_field()))?;
+        Ok::<_, ApiError>((reply, parsed.stream, parsed.include_usage))
+    });
+    let (reply, stream, include_usage) = started.await.map_err(ApiError::internal)??;
+    if stream { Ok(reply.streamed(include_usage)) } else { reply.whole().await }
+}
