@@ -1,1 +1,157 @@
+//! Tiny Llama checkpoints with seeded random weights, and what `transformers` makes of them.
+//!
+//! `tools/make_fixtures.py` writes the expected values. Run it again after changing anything here.
 
+mod tokenizer;
+
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+/// The real model that some tests download.
+pub const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const TINY_MODELS: [&str; 3] = ["smol", "llama3", "llama2"];
+const VOCABULARY: usize = 300;
+
+/// The expected values for a tiny model, or for `"real"`.
+pub fn fixture(name: &str) -> Value {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.json"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+pub fn ids(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+/// Seeded words, as calibration text.
+pub fn prose(words: usize, seed: u64) -> String {
+    let known = ["the", "and", "in", "there", "another", "on", "cat", "ran", "12", "café", "is", "then.\n", "he,"];
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..words).map(|_| known[rng.usize(..known.len())]).collect::<Vec<_>>().join(" ")
+}
+
+/// A checkpoint in memory, which a test may damage before writing it.
+pub struct TinyModel {
+    pub config: Value,
+    pub tokenizer: Value,
+    pub tokenizer_config: Value,
+    pub tensors: Vec<(String, Vec<usize>, Vec<f32>)>,
+    pub dtype: Dtype,
+    pub shards: usize,
+}
+
+impl TinyModel {
+    /// - `smol`: tied, grouped heads, f32, SmolLM's splitting.
+    /// - `llama3`: untied, its own head size, Llama 3's rotary scaling and splitting, bf16 in shards.
+    /// - `llama2`: no grouping, linear scaling in the newer config form, f16, pieces, a width that 32 does not divide.
+    pub fn named(name: &str) -> Self {
+        let mut config = json!({
+            "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu",
+            "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+            "vocab_size": VOCABULARY, "max_position_embeddings": 640, "rms_norm_eps": 1e-5,
+            "bos_token_id": 1, "eos_token_id": 2,
+        });
+        let (extra, (tokenizer, tokenizer_config), dtype, shards) = match name {
+            "smol" => {
+                let extra = json!({"num_key_value_heads": 2, "tie_word_embeddings": true, "rope_theta": 100000});
+                (extra, tokenizer::smol(), Dtype::F32, 1)
+            }
+            "llama3" => {
+                let scaling = json!({
+                    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+                    "original_max_position_embeddings": 128,
+                });
+                let extra = json!({
+                    "num_key_value_heads": 1, "head_dim": 24, "rope_theta": 5000.0, "rope_scaling": scaling,
+                    "eos_token_id": [0, 2],
+                });
+                (extra, tokenizer::llama3(), Dtype::BF16, 3)
+            }
+            "llama2" => {
+                let rotary = json!({"rope_type": "linear", "factor": 2.0, "rope_theta": 20000.0});
+                (json!({"intermediate_size": 72, "rope_parameters": rotary}), tokenizer::pieces(), Dtype::F16, 1)
+            }
+            other => panic!("there is no tiny model called {other}"),
+        };
+        config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        Self { tensors: random_tensors(&config), config, tokenizer, tokenizer_config, dtype, shards }
+    }
+
+    pub fn tensor(&mut self, name: &str) -> &mut Vec<f32> {
+        &mut self.tensors.iter_mut().find(|tensor| tensor.0 == name).unwrap().2
+    }
+
+    /// Writes the checkpoint as the folder `parent/name`.
+    pub fn write(&self, parent: &Path, name: &str) -> PathBuf {
+        let folder = parent.join(name);
+        std::fs::create_dir_all(&folder).unwrap();
+        let write_json = |file: &str, value: &Value| std::fs::write(folder.join(file), format!("{value:#}")).unwrap();
+        write_json("config.json", &self.config);
+        write_json("tokenizer.json", &self.tokenizer);
+        write_json("tokenizer_config.json", &self.tokenizer_config);
+        let mut weight_map = serde_json::Map::new();
+        for (index, shard) in self.tensors.chunks(self.tensors.len().div_ceil(self.shards)).enumerate() {
+            let file = match self.shards {
+                1 => "model.safetensors".to_owned(),
+                shards => format!("model-{:05}-of-{shards:05}.safetensors", index + 1),
+            };
+            let stored: Vec<_> = shard.iter().map(|(_, _, values)| self.stored(values)).collect();
+            let views = shard.iter().zip(&stored).map(|((name, shape, _), bytes)| {
+                weight_map.insert(name.clone(), json!(file));
+                (name, TensorView::new(self.dtype, shape.clone(), bytes).unwrap())
+            });
+            std::fs::write(folder.join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
+        }
+        if self.shards > 1 {
+            write_json("model.safetensors.index.json", &json!({"metadata": {}, "weight_map": weight_map}));
+        }
+        folder
+    }
+
+    fn stored(&self, values: &[f32]) -> Vec<u8> {
+        match self.dtype {
+            Dtype::F16 => values.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::BF16 => values.iter().flat_map(|&value| half::bf16::from_f32(value).to_le_bytes()).collect(),
+            _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        }
+    }
+}
+
+fn random_tensors(config: &Value) -> Vec<(String, Vec<usize>, Vec<f32>)> {
+    let size = |key: &str| config[key].as_u64().map(|size| size as usize);
+    let [width, inner, heads] = ["hidden_size", "intermediate_size", "num_attention_heads"].map(|key| size(key).unwrap());
+    let head_dim = size("head_dim").unwrap_or(width / heads);
+    let (queries, keys) = (heads * head_dim, size("num_key_value_heads").unwrap_or(heads) * head_dim);
+    let mut shapes = vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, width]), ("model.norm".into(), vec![width])];
+    if config["tie_word_embeddings"] != true {
+        shapes.push(("lm_head".into(), vec![VOCABULARY, width]));
+    }
+    for layer in 0..size("num_hidden_layers").unwrap() {
+        let block = [
+            ("input_layernorm", vec![width]),
+            ("self_attn.q_proj", vec![queries, width]),
+            ("self_attn.k_proj", vec![keys, width]),
+            ("self_attn.v_proj", vec![keys, width]),
+            ("self_attn.o_proj", vec![width, queries]),
+            ("post_attention_layernorm", vec![width]),
+            ("mlp.gate_proj", vec![inner, width]),
+            ("mlp.up_proj", vec![inner, width]),
+            ("mlp.down_proj", vec![width, inner]),
+        ];
+        shapes.extend(block.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
+    }
+    // Its own generator, so that the fixtures do not hang on another crate's choice of one.
+    let mut state = 1u64;
+    let mut uniform = move || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    let fill = |(name, shape): (String, Vec<usize>)| {
+        let value = |_| if shape.len() == 1 { 1.0 + 0.8 * uniform() } else { 0.2 * (uniform() + uniform()) };
+        let values = (0..shape.iter().product()).map(value).collect();
+        (name + ".weight", shape, values)
+    };
+    shapes.into_iter().map(fill).collect()
+}

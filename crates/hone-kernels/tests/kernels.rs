@@ -1,0 +1,277 @@
+//! Every instruction set against the scalar one, bit for bit, and against plain f64 arithmetic.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use fastrand::Rng;
+use hone_kernels::*;
+
+/// Each instruction set on one thread and on three, with scalar on one first.
+fn every_setup() -> Vec<Kernels> {
+    let isas = Isa::available().into_iter().rev();
+    isas.flat_map(|isa| [1, 3].map(|threads| Kernels::new(isa, threads).unwrap())).collect()
+}
+
+/// Runs `compute` under every setup, which must all give the same bits.
+fn agreed(setups: &[Kernels], compute: impl Fn(&Kernels) -> Vec<f32>) -> Vec<f32> {
+    let expected = compute(&setups[0]);
+    for kernels in &setups[1..] {
+        let same = compute(kernels).iter().map(|x| x.to_bits()).eq(expected.iter().map(|x| x.to_bits()));
+        assert!(same, "{} on {} threads differs from scalar", kernels.isa().name(), kernels.pool().threads());
+    }
+    expected
+}
+
+fn values(rng: &mut Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * if rng.u8(..50) == 0 { 300.0 } else { 1.0 }).collect()
+}
+
+/// Any bytes that decode to moderate values, so that every code occurs.
+fn stored(rng: &mut Rng, format: Format, len: usize) -> Vec<u8> {
+    if format.is_float() {
+        return format.encode(&values(rng, len)).unwrap();
+    }
+    let blocks = std::iter::repeat_with(|| (0..format.block_bytes()).map(|_| rng.u8(..)).collect::<Vec<_>>());
+    blocks.filter(|block| format.decode(block).iter().all(|x| x.abs() < 100.0)).take(len / format.block_len()).flatten().collect()
+}
+
+fn quantized(kernels: &Kernels, x: &[f32]) -> Vec<Int8Block> {
+    let mut blocks = vec![Int8Block::default(); x.len() / BLOCK];
+    kernels.quantize(&x[..blocks.len() * BLOCK], &mut blocks);
+    blocks
+}
+
+fn product(kernels: &Kernels, format: Format, bytes: &[u8], columns: usize, x: &[f32]) -> Vec<f32> {
+    let (rows, tokens) = (bytes.len() / format.bytes(columns), x.len() / columns);
+    let mut out = vec![f32::NAN; tokens * rows];
+    let input = LinearInput { tokens, floats: x, int8: &quantized(kernels, x) };
+    kernels.linear(input, &[&kernels.pack(format, rows, columns, bytes)], &mut [&mut out]);
+    out
+}
+
+fn assert_is_dot(found: f32, a: impl Iterator<Item = f32>, b: impl Iterator<Item = f32>) {
+    let terms: Vec<_> = a.zip(b).map(|(a, b)| f64::from(a) * f64::from(b)).collect();
+    let (sum, size) = (terms.iter().sum::<f64>(), terms.iter().map(|term| term.abs()).sum::<f64>());
+    assert!((f64::from(found) - sum).abs() <= 1e-5 * size, "{found} is not {sum}");
+}
+
+fn check_product(setups: &[Kernels], format: Format, bytes: &[u8], columns: usize, x: &[f32]) -> Vec<f32> {
+    let found = agreed(setups, |kernels| product(kernels, format, bytes, columns, x));
+    let seen = if format.takes_int8() { quantized(&setups[0], x).iter().flat_map(Int8Block::values).collect() } else { x.to_vec() };
+    let weights = format.decode(bytes);
+    for (x, found) in seen.chunks(columns).zip(found.chunks(weights.len() / columns)) {
+        weights.chunks(columns).zip(found).for_each(|(w, &found)| assert_is_dot(found, w.iter().copied(), x.iter().copied()));
+    }
+    found
+}
+
+#[test]
+fn products_are_right_for_every_format_and_shape_and_do_not_depend_on_the_batch() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(1));
+    for format in Format::ALL {
+        for tokens in (1..=13).chain([140, 277]) {
+            let rows = rng.usize(1..70);
+            let columns = if format.is_float() { rng.usize(1..100) } else { format.block_len() * rng.usize(1..4) };
+            let (bytes, x) = (stored(&mut rng, format, rows * columns), values(&mut rng, tokens * columns));
+            let together = check_product(&setups, format, &bytes, columns, &x);
+            let (token, fastest) = (rng.usize(..tokens), setups.last().unwrap());
+            let alone = product(fastest, format, &bytes, columns, &x[token * columns..][..columns]);
+            assert_eq!(alone, together[token * rows..][..rows], "{format}");
+
+            let (row, mut read) = (rng.usize(..rows), vec![0.0; columns]);
+            fastest.pack(format, rows, columns, &bytes).read_row(row, &mut read);
+            assert_eq!(read, format.decode(&bytes)[row * columns..][..columns], "{format}");
+        }
+    }
+}
+
+#[test]
+fn integer_products_do_not_saturate_at_extreme_codes_and_activations() {
+    let signs: [fn(usize) -> bool; 5] = [|_| true, |_| false, |i| i % 2 == 0, |i| i % 4 < 2, |i| i < 16];
+    let x: Vec<_> = signs.iter().flat_map(|sign| (0..BLOCK).map(|i| if sign(i) { 127.0 } else { -127.0 })).collect();
+    let codes = [0x00, 0xff, 0x80, 0x7f, 0x0f, 0xf0];
+    for format in [Format::Q8_0, Format::Q4_0, Format::Iq4Nl] {
+        let rows = codes.iter().flat_map(|&a| codes.map(|b| [a, a, b, b].repeat((format.block_bytes() - 2) / 4)));
+        let bytes: Vec<_> = rows.flat_map(|codes| [vec![0x00, 0x3c], codes].concat()).collect();
+        check_product(&every_setup(), format, &bytes, BLOCK, &x);
+    }
+}
+
+#[test]
+fn float_products_keep_extreme_magnitudes() {
+    let weights = [65504.0, -65504.0, 6e-8, 0.0, -0.0, 1.0];
+    for format in [Format::F32, Format::F16, Format::Bf16] {
+        let x = [1e30, -1e30, 1e-20, 3e38, 1.0, -1e-30, 1e-20, 1e-20, 1e30, 0.0, 0.0, 1e-9];
+        check_product(&every_setup(), format, &format.encode(&weights).unwrap(), 6, &x);
+    }
+}
+
+#[test]
+fn quantized_activations_are_within_half_a_step_and_carry_nan() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(2));
+    for scale in [0.0, 1e-42, 1e-25, 1.0, 1e35] {
+        let x: Vec<_> = values(&mut rng, 8 * BLOCK).iter().map(|x| x * scale).collect();
+        let found = agreed(&setups, |kernels| quantized(kernels, &x).iter().flat_map(Int8Block::values).collect());
+        for (x, found) in x.chunks(BLOCK).zip(found.chunks(BLOCK)) {
+            let step = x.iter().fold(0.0, |largest: f32, x| largest.max(x.abs())) / 127.0;
+            assert!(x.iter().zip(found).all(|(x, found)| (x - found).abs() <= 0.501 * step + 1e-30));
+        }
+    }
+    for (kernels, place, bad) in setups.iter().flat_map(|k| (0..BLOCK).flat_map(move |i| [(k, i, f32::NAN), (k, i, f32::INFINITY)])) {
+        let mut x = [1.0; BLOCK];
+        x[place] = bad;
+        assert!(quantized(kernels, &x)[0].values()[0].is_nan() && kernels.finite_max(&x).is_nan());
+        assert!(kernels.finite_max(&x[..=place]).is_nan());
+    }
+}
+
+#[test]
+fn row_kernels_match_the_standard_library() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(3));
+    let into = |len: usize, write: &dyn Fn(&Kernels, &mut [f32])| {
+        agreed(&setups, |kernels| {
+            let mut out = vec![f32::NAN; len];
+            write(kernels, &mut out);
+            out
+        })
+    };
+    let assert_close = |found: f32, expected: f64| {
+        assert!((f64::from(found) - expected).abs() <= 1e-6 * expected.abs() + 1e-24, "{found} is not {expected}");
+    };
+    let mut x: Vec<_> = (-1000..=1000).map(|i| i as f32 / 9.7).collect();
+    x.extend([0.0, -0.0, 1e-30, 1e10, -1e10, f32::MAX]);
+    for (&x, found) in x.iter().zip(into(x.len(), &|kernels, out| kernels.silu(&x, out))) {
+        assert_close(found, f64::from(x) / (1.0 + f64::from(-x).exp()));
+    }
+    for (&x, found) in x.iter().zip(into(1000, &|kernels, out| kernels.shifted_exp(&x[..1000], 0.0, 1.0, out))) {
+        assert_close(found, f64::from(x).exp());
+    }
+    for len in [1, 15, 16, 17, 576] {
+        let (x, gain) = (values(&mut rng, len), values(&mut rng, len));
+        let root = (x.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / len as f64 + 1e-5).sqrt();
+        for (i, found) in into(len, &|kernels, out| kernels.rms_norm(&x, &gain, 1e-5, out)).into_iter().enumerate() {
+            assert_close(found, f64::from(x[i]) / root * f64::from(gain[i]));
+        }
+        assert_eq!(agreed(&setups, |kernels| vec![kernels.finite_max(&x)])[0], x.iter().copied().fold(f32::MIN, f32::max));
+    }
+    let turned = into(4, &|kernels, out| kernels.rotate(&[1.0, 2.0, 3.0, 4.0], &[[0.0, 1.0]], out));
+    assert_eq!(turned, [-2.0, 1.0, -4.0, 3.0]);
+}
+
+#[test]
+fn the_gram_matrix_is_the_sum_of_outer_products() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(4));
+    for (rows, width) in [(1, 1), (7, 33), (300, 100), (513, 64)] {
+        let x = values(&mut rng, rows * width);
+        let sum = agreed(&setups, |kernels| {
+            let mut sum = vec![0.0; width * width];
+            <[_; 2]>::from(x.split_at(rows / 4 * width)).iter().for_each(|part| kernels.add_gram(part, width, &mut sum));
+            sum
+        });
+        let column = |i: usize| x[i..].iter().step_by(width).copied();
+        (0..width).for_each(|i| (0..=i).for_each(|j| assert_is_dot(sum[i * width + j], column(i), column(j))));
+    }
+}
+
+#[test]
+fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(5));
+    // The last scale makes scores of thousands, whose weights underflow.
+    for (heads, group, head_dim, len, scale) in [(1, 1, 2, 1, 1.0), (2, 3, 24, 530, 0.3), (3, 1, 64, 257, 0.1), (1, 7, 16, 290, 900.0)] {
+        let (width, kv_width) = (heads * group * head_dim, heads * head_dim);
+        // Eighths are exact in f16, and so are their products in f32.
+        let mut eighths = |len: usize| (0..len).map(|_| f32::from(rng.i8(-16..=16)) / 8.0).collect::<Vec<_>>();
+        let (queries, keys, values) = (eighths(len * width), eighths(len * kv_width), eighths(len * kv_width));
+        let mut pages: Vec<_> = (0..len.div_ceil(PAGE_TOKENS) as u32).collect();
+        rng.shuffle(&mut pages);
+        let run = |kernels: &Kernels, kv_type, chunk: usize| {
+            let mut cache = KvCache::new(kv_type, &[KvShape { heads: 1, head_dim: 6 }, KvShape { heads, head_dim }]);
+            cache.grow_to(pages.len());
+            let stale = vec![f32::NAN; kv_width];
+            (0..pages.len() * PAGE_TOKENS).for_each(|position| cache.write(1, &pages, position, &stale, &stale));
+            let mut out = vec![f32::NAN; queries.len()];
+            for (index, (queries, out)) in queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width)).enumerate() {
+                let (start, len) = (index * chunk, queries.len() / width);
+                for at in start..start + len {
+                    cache.write(1, &pages, at, &keys[at * kv_width..][..kv_width], &values[at * kv_width..][..kv_width]);
+                }
+                kernels.attention(&cache, 1, &[Segment { start, len, pages: pages.clone() }], scale, queries, out);
+            }
+            out
+        };
+        let found = agreed(&setups, |kernels| run(kernels, KvType::F32, len));
+        for chunk in [1, 5, 100] {
+            assert!(agreed(&setups, |kernels| run(kernels, KvType::F16, chunk)) == found, "chunks of {chunk}");
+        }
+        for (index, (query, found)) in queries.chunks(head_dim).zip(found.chunks(head_dim)).enumerate() {
+            let (position, first) = (index / (heads * group), index % (heads * group) / group * head_dim);
+            let score = |key: &[f32]| f64::from(query.iter().zip(&key[first..]).map(|(q, k)| q * k).sum::<f32>() * scale);
+            let scores: Vec<_> = keys.chunks(kv_width).take(position + 1).map(score).collect();
+            let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+            let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
+            for (dim, &found) in found.iter().enumerate() {
+                let mixed: f64 = weights.iter().zip(values.chunks(kv_width)).map(|(w, v)| w * f64::from(v[first + dim])).sum();
+                assert!((f64::from(found) - mixed / weights.iter().sum::<f64>()).abs() < 2e-5, "position {position}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_searched_scale_beats_the_plain_one_and_blocks_decode_to_their_levels() {
+    let mut rng = Rng::with_seed(6);
+    for grid in [Grid::Q8_0, Grid::Q4_0, Grid::Iq4Nl] {
+        let (mut plain, mut searched) = (0.0, 0.0);
+        for _ in 0..300 {
+            let block: [f32; BLOCK] = std::array::from_fn(|_| rng.f32() + rng.f32() - 1.0);
+            let importance: [f32; BLOCK] = std::array::from_fn(|_| rng.f32().powi(4));
+            let error = |scale: f32| {
+                let mut bytes = Vec::new();
+                grid.round_block(scale, &block, &mut bytes);
+                let decoded = grid.format().decode(&bytes);
+                assert_eq!(decoded, block.map(|x| scale * grid.nearest(x * scale.recip())));
+                (0..BLOCK).map(|i| importance[i] * (decoded[i] - block[i]).powi(2)).sum::<f32>()
+            };
+            let scales: Vec<_> = Isa::available().iter().map(|&isa| grid.searched_scale(isa, &block, &importance)).collect();
+            assert!(scales.iter().all(|&scale| scale == scales[0]));
+            (plain, searched) = (plain + error(grid.plain_scale(&block)), searched + error(scales[0]));
+        }
+        assert!(searched < 0.8 * plain, "{grid:?}: {searched} against {plain}");
+        for extreme in [0.0, 1e-40, 1e-9, 1e9, f32::MAX] {
+            let (block, mut bytes) = ([extreme; BLOCK], grid.format().encode(&[extreme; BLOCK]).unwrap());
+            grid.round_block(grid.searched_scale(Isa::SCALAR, &block, &[1.0; BLOCK]), &block, &mut bytes);
+            assert!(grid.format().all_finite(&bytes), "{grid:?} at {extreme}");
+        }
+    }
+}
+
+#[test]
+fn the_finiteness_check_agrees_with_decoding() {
+    let mut rng = Rng::with_seed(7);
+    for (format, _) in Format::ALL.into_iter().flat_map(|format| std::iter::repeat(format).zip(0..2000)) {
+        let block: Vec<_> = (0..format.block_bytes()).map(|_| rng.u8(..)).collect();
+        assert_eq!(format.all_finite(&block), format.decode(&block).iter().all(|x| x.is_finite()), "{format}");
+    }
+}
+
+#[test]
+fn the_pool_runs_each_task_once_from_any_caller_and_survives_a_panic() {
+    let pool = Pool::new(5).unwrap();
+    let hammer = || {
+        for count in (0..40).cycle().take(4000) {
+            let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+            pool.run(count, |index| _ = runs[index].fetch_add(1, Ordering::Relaxed));
+            assert!(runs.iter().all(|runs| runs.load(Ordering::Relaxed) == 1));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(hammer);
+        hammer();
+    });
+    let failing = std::panic::AssertUnwindSafe(|| pool.run(8, |index| assert_ne!(index, 5)));
+    assert!(std::panic::catch_unwind(failing).is_err());
+
+    // Each task waits for the other, so this ends only if a sleeping helper is woken.
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    let both = std::sync::Barrier::new(2);
+    assert_eq!(pool.map([3, 4], |x| (both.wait(), x * x).1), [9, 16]);
+}

@@ -1,0 +1,185 @@
+//! Folders and GGUF files: tokenizers against `transformers`, and damaged or unsupported ones refused by name.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use hone_io::Quiet;
+use hone_models::{Checkpoint, Hub, Message, TextStream, gguf};
+use hone_testkit::{REAL_MODEL, TINY_MODELS, TinyModel, fixture, ids};
+use serde_json::json;
+
+fn copy_as_gguf(model: &Checkpoint, path: PathBuf, edit: impl FnOnce(&mut gguf::Metadata)) -> PathBuf {
+    let (mut metadata, tensors) = (model.gguf_metadata().unwrap(), model.tensor_list().unwrap());
+    edit(&mut metadata);
+    let mut writer = gguf::Writer::create(&path, &metadata, &tensors).unwrap();
+    tensors.iter().for_each(|tensor| writer.write_tensor(&model.tensors.read(&tensor.name).unwrap()).unwrap());
+    writer.finish().unwrap();
+    assert_eq!(path.metadata().unwrap().len(), gguf::file_bytes(&metadata, &tensors));
+    path
+}
+
+fn tiny(parent: &Path, name: &str) -> Checkpoint {
+    Checkpoint::open_path(&TinyModel::named(name).write(parent, name)).unwrap()
+}
+
+#[track_caller]
+fn assert_refused(path: &Path, cause: &str) {
+    let error = Checkpoint::open_path(path).err().expect(cause).to_string();
+    assert!(error.contains(cause), "{error:?} does not name {cause:?}");
+}
+
+#[test]
+fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() {
+    let folder = tempfile::tempdir().unwrap();
+    let real = Checkpoint::open(REAL_MODEL, &Hub::from_env(), &Quiet).unwrap();
+    for (name, source) in TINY_MODELS.map(|name| (name, tiny(folder.path(), name))).into_iter().chain([("real", real)]) {
+        let copy = Checkpoint::open_path(&copy_as_gguf(&source, folder.path().join("copy.gguf"), |_| ())).unwrap();
+        assert!(copy.graph == source.graph && copy.context == source.context, "{name}");
+        let expected = fixture(name);
+        for codec in [&source.codec, &copy.codec] {
+            for case in expected["texts"].as_array().unwrap() {
+                let (text, tokens) = (case["text"].as_str().unwrap(), ids(&case["ids"]));
+                assert_eq!(codec.encode_prompt(text).unwrap(), tokens, "{name}");
+                let mut stream = TextStream::for_new_text(&codec.tokenizer);
+                let decoded: String = tokens.iter().map(|&id| stream.push(&codec.tokenizer.token_bytes(id))).collect();
+                assert_eq!(decoded, text, "{name}");
+            }
+            let turns = expected["conversation"].as_array().unwrap().iter();
+            let turns: Vec<_> = turns.map(|m| Message::new(m["role"].as_str().unwrap(), m["content"].as_str().unwrap())).collect();
+            assert_eq!(codec.encode_chat(&turns).unwrap(), ids(&expected["chat_ids"]), "{name}");
+            assert_eq!(codec.stop_tokens, if name == "llama3" { vec![0, 2] } else { vec![2] });
+        }
+    }
+}
+
+#[test]
+fn any_bytes_stream_as_their_lossy_decoding() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let alphabet = "a é語🙂".as_bytes();
+    for _ in 0..3000 {
+        let runs = (0..6).map(|_| (rng.usize(..alphabet.len()), rng.usize(1..6)));
+        let bytes: Vec<_> = runs.flat_map(|(start, len)| alphabet.iter().copied().skip(start).take(len)).collect();
+        let mut stream = TextStream::default();
+        let text: String = bytes.chunks(rng.usize(1..4)).map(|part| stream.push(part)).collect();
+        assert_eq!(text + &stream.finish(), String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn a_template_that_objects_is_broken_or_never_ends_fails_only_the_chat() {
+    let folder = tempfile::tempdir().unwrap();
+    let late_system = [Message::new("user", "a"), Message::new("system", "b")];
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    for (template, cause) in [(None, "must come first"), (Some("{% if %}"), "syntax error"), (Some(endless), "fuel")] {
+        let path = TinyModel::named("llama2").write(folder.path(), "model");
+        template.inspect(|source| fs::write(path.join("chat_template.jinja"), source).unwrap());
+        let codec = Checkpoint::open_path(&path).unwrap().codec;
+        let error = codec.encode_chat(&late_system).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(codec.encode_prompt("<s>").unwrap(), [1]);
+    }
+}
+
+#[test]
+fn json_files_saved_on_windows_load_the_same() {
+    let folder = tempfile::tempdir().unwrap();
+    let clean = tiny(folder.path(), "llama3");
+    let expected = clean.gguf_metadata().unwrap();
+    for path in clean.files.iter().filter(|path| path.extension().unwrap() == "json") {
+        fs::write(path, format!("\u{feff}{}", fs::read_to_string(path).unwrap().replace('\n', "\r\n"))).unwrap();
+    }
+    assert_eq!(Checkpoint::open_path(&folder.path().join("llama3")).unwrap().gguf_metadata().unwrap(), expected);
+}
+
+#[test]
+fn unsupported_and_inconsistent_configs_are_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    for (key, value, cause) in [
+        ("model_type", json!("mamba"), "architecture \"mamba\""),
+        ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        ("attention_bias", json!(true), "attention_bias"),
+        ("hidden_act", json!("gelu"), "gelu"),
+        ("rope_scaling", json!({"type": "yarn", "factor": 4}), "yarn"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("quantization_config", json!({}), "quantization_config"),
+        ("hidden_size", json!(null), "no hidden_size"),
+        ("num_attention_heads", json!(0), "num_attention_heads"),
+        ("num_attention_heads", json!(128), "head size"),
+        ("num_key_value_heads", json!(3), "cannot share"),
+        ("num_hidden_layers", json!(4_000_000_000u32), "over the limit"),
+        ("num_hidden_layers", json!(4), "blk.3.attn_norm.weight is missing"),
+        ("num_hidden_layers", json!(2), "blk.2."),
+        ("intermediate_size", json!(128), "implies [128, 64]"),
+        ("tie_word_embeddings", json!(false), "no lm_head"),
+    ] {
+        let mut model = TinyModel::named("smol");
+        model.config[key] = value;
+        assert_refused(&model.write(folder.path(), "model"), cause);
+    }
+    let mut biased = TinyModel::named("smol");
+    biased.tensors.push(("model.layers.0.self_attn.q_proj.bias".into(), vec![64], vec![0.5; 64]));
+    assert_refused(&biased.write(folder.path(), "model"), "q_proj.bias");
+}
+
+#[test]
+fn unsupported_gguf_files_are_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = tiny(folder.path(), "smol");
+    for (key, value, cause) in [
+        ("general.architecture", "rwkv6".into(), "rwkv6"),
+        ("llama.expert_count", 8u32.into(), "expert_count"),
+        ("llama.rope.scaling.type", "yarn".into(), "yarn"),
+        ("llama.rope.freq_base", (-1f32).into(), "rotary base"),
+        ("llama.block_count", "many".into(), "llama.block_count must be"),
+        ("tokenizer.ggml.pre", "tekken".into(), "tekken"),
+        ("tokenizer.ggml.bos_token_id", 300u32.into(), "no token"),
+        ("split.count", gguf::Value::from(2u32), "split"),
+    ] {
+        assert_refused(&copy_as_gguf(&model, folder.path().join("x.gguf"), |metadata| metadata.set(key, value)), cause);
+    }
+}
+
+#[test]
+fn missing_and_stray_shards_and_nan_weights_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut model = TinyModel::named("llama3");
+    model.tensor("model.layers.1.mlp.up_proj.weight")[77] = f32::NAN;
+    let path = model.write(folder.path(), "model");
+    let error = Checkpoint::open_path(&path).unwrap().tensors.read("blk.1.ffn_up.weight").unwrap_err();
+    assert!(error.to_string().contains("blk.1.ffn_up.weight has NaN"));
+
+    fs::remove_file(path.join("model-00002-of-00003.safetensors")).unwrap();
+    assert_refused(&path, "has no model-00002-of-00003.safetensors");
+    fs::write(path.join("model.safetensors.index.json"), json!({"weight_map": {"a": "../other"}}).to_string()).unwrap();
+    assert_refused(&path, "not a file in this folder");
+    fs::write(path.join("model.safetensors"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_refused(&path, "Git LFS");
+}
+
+#[test]
+fn no_truncated_or_lying_header_gets_through_or_panics() {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2));
+    let model = tiny(folder.path(), "llama2");
+    let (source, gguf) = (folder.path().join("llama2"), copy_as_gguf(&model, folder.path().join("x.gguf"), |_| ()));
+    for (opened, file) in [(&source, source.join("model.safetensors")), (&gguf, gguf.clone())] {
+        let whole = fs::read(&file).unwrap();
+        let header_len = whole.len() - model.graph.weight_bytes() as usize;
+        for len in [8, 30, header_len / 2, header_len, whole.len() - 40] {
+            fs::write(&file, &whole[..len]).unwrap();
+            assert_refused(opened, "truncated");
+        }
+        let mut refused = 0;
+        for _ in 0..1500 {
+            let (mut damaged, at) = (whole.clone(), rng.usize(..header_len));
+            match rng.u8(..3) {
+                0 => damaged[at] = rng.u8(..),
+                1 => damaged[at] = rng.u8(b'0'..=b'9'),
+                _ => damaged[at..at + 8].copy_from_slice(&[0, 1 << 31, 1 << 62, u64::MAX][rng.usize(..4)].to_le_bytes()),
+            }
+            fs::write(&file, damaged).unwrap();
+            let read_all = |model: Checkpoint| model.graph.weights.iter().try_for_each(|w| model.tensors.read(&w.name).map(drop));
+            refused += usize::from(Checkpoint::open_path(opened).and_then(read_all).is_err());
+        }
+        assert!(refused > 750, "only {refused} damaged headers were noticed");
+    }
+}
