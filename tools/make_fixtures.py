@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Write what `transformers` gives for the tiny test models and for one real model, as the Rust tests' fixtures.
+"""Write the Rust tests' fixtures: what `transformers` gives for the test models, and how `gguf` decodes blocks.
 
-Needs `pip install torch transformers`, and cargo.
+Needs `pip install gguf torch transformers`, and cargo.
 """
 
 import argparse
@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -26,6 +28,7 @@ CONVERSATION = [
     {"role": "assistant", "content": "It is 46."},
     {"role": "user", "content": "Why do cats purr, and why is the sky blue?"},
 ]
+BLOCK_TYPES = ["Q8_0", "Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 GREEDY_TOKENS = 48
 # Past the engine's first attention span of 256 positions.
 POSITIONS = 300
@@ -53,6 +56,15 @@ def describe(source: str, position_step: int, token_step: int) -> dict[str, Any]
     }
 
 
+def decoded_blocks(name: str) -> dict[str, Any]:
+    kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(1)
+    while True:
+        stored = random.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
+        values = gguf.dequantize(stored, kind)
+        if np.isfinite(values).all():
+            return {"bytes": stored.tolist(), "value_bits": values.view(np.uint32).tolist()}
+
+
 def write(name: str, fixture: dict[str, Any]) -> None:
     fields = [f" {json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in fixture.items()]
     (ROOT / f"crates/hone-testkit/fixtures/{name}.json").write_text("{\n" + ",\n".join(fields) + "\n}\n")
@@ -62,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every-logit", action="store_true", help="keep all of the real model's; too large to commit")
     args = parser.parse_args()
+    write("blocks", {name: decoded_blocks(name) for name in BLOCK_TYPES})
     with tempfile.TemporaryDirectory() as folder:
         command = ["cargo", "run", "--release", "-p", "hone-testkit", "--example", "tiny_models", folder]
         subprocess.run(command, cwd=ROOT, check=True)

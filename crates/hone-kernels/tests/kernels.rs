@@ -158,7 +158,7 @@ fn row_kernels_match_the_standard_library() {
 }
 
 #[test]
-fn the_gram_matrix_is_the_sum_of_outer_products() {
+fn sums_of_outer_products_are_right() {
     let (setups, mut rng) = (every_setup(), Rng::with_seed(4));
     for (rows, width) in [(1, 1), (7, 33), (300, 100), (513, 64)] {
         let x = values(&mut rng, rows * width);
@@ -167,6 +167,16 @@ fn the_gram_matrix_is_the_sum_of_outer_products() {
             <[_; 2]>::from(x.split_at(rows / 4 * width)).iter().for_each(|part| kernels.add_gram(part, width, &mut sum));
             sum
         });
+        let left = &x[..rows * width.div_ceil(2)];
+        let products = agreed(&setups, |kernels| {
+            let mut sum = vec![0.0; width.div_ceil(2) * width];
+            kernels.add_outer_products(left, &x, width, &mut sum);
+            sum
+        });
+        for (at, &found) in products.iter().enumerate() {
+            let left = left[at / width..].iter().step_by(width.div_ceil(2)).copied();
+            assert_is_dot(found, left, x[at % width..].iter().step_by(width).copied());
+        }
         let column = |i: usize| x[i..].iter().step_by(width).copied();
         (0..width).for_each(|i| (0..=i).for_each(|j| assert_is_dot(sum[i * width + j], column(i), column(j))));
     }
@@ -241,6 +251,16 @@ fn a_searched_scale_beats_the_plain_one_and_blocks_decode_to_their_levels() {
             grid.round_block(grid.searched_scale(Isa::SCALAR, &block, &[1.0; BLOCK]), &block, &mut bytes);
             assert!(grid.format().all_finite(&bytes), "{grid:?} at {extreme}");
         }
+    }
+}
+
+#[test]
+fn blocks_decode_exactly_as_the_gguf_package_does() {
+    let expected = hone_testkit::fixture("blocks");
+    for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
+        let field = |key: &str| hone_testkit::ids(&expected[format.name()][key]);
+        let bytes: Vec<_> = field("bytes").into_iter().map(|byte| byte as u8).collect();
+        assert_eq!(format.decode(&bytes), field("value_bits").into_iter().map(f32::from_bits).collect::<Vec<_>>(), "{format}");
     }
 }
 

@@ -15,7 +15,7 @@ pub const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const TINY_MODELS: [&str; 3] = ["smol", "llama3", "llama2"];
 const VOCABULARY: usize = 300;
 
-/// The expected values for a tiny model, or for `"real"`.
+/// The expected values for a tiny model, for `"real"`, or for `"blocks"`.
 pub fn fixture(name: &str) -> Value {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.json"));
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()

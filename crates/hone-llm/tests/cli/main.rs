@@ -1,0 +1,83 @@
+//! The binary as a user runs it, on tiny models.
+
+mod commands;
+mod optimize;
+mod serve;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use hone_testkit::{TinyModel, prose};
+use serde_json::Value;
+
+/// A folder with the checkpoint `model` and the text `text.txt`, in which commands run.
+struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    fn new() -> Self {
+        Self::with(&TinyModel::named("smol"))
+    }
+
+    fn with(model: &TinyModel) -> Self {
+        let scratch = Self(tempfile::tempdir().unwrap());
+        model.write(scratch.0.path(), "model");
+        scratch.write("text.txt", prose(5000, 1));
+        scratch
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    fn files(&self) -> Vec<String> {
+        let names = std::fs::read_dir(self.0.path()).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    fn program(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(self.0.path()).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path("cache"));
+        command
+    }
+
+    /// `arguments` are split at spaces.
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = self.program(env!("CARGO_BIN_EXE_hone"));
+        command.args(arguments.split(' '));
+        command
+    }
+
+    /// What a successful command printed: stdout, then stderr.
+    #[track_caller]
+    fn run(&self, arguments: &str) -> (String, String) {
+        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
+        assert!(status.success(), "{arguments}: {stderr}");
+        (String::from_utf8(stdout).unwrap(), stderr)
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{arguments} --json")).0).unwrap()
+    }
+
+    /// The command fails with `code`, names `cause`, and leaves the folder as it was.
+    #[track_caller]
+    fn assert_refused(&self, arguments: &str, code: i32, cause: &str) {
+        let before = self.files();
+        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        let stderr = String::from_utf8_lossy(&stderr);
+        assert!(stderr.contains(cause) && status.code() == Some(code), "{arguments}: {status}: {stderr}");
+        assert!(stdout.is_empty() && self.files() == before, "{arguments} left {:?}", self.files());
+    }
+}

@@ -1,0 +1,137 @@
+use std::io::{BufRead, BufReader};
+use std::process::{Child, ChildStderr, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::Scratch;
+
+struct Server {
+    child: Child,
+    url: String,
+    log: std::io::Lines<BufReader<ChildStderr>>,
+}
+
+impl Server {
+    fn start(scratch: &Scratch, arguments: &str) -> Self {
+        let mut child = scratch.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
+        let line = log.by_ref().map(Result::unwrap).find(|line| line.starts_with("Serving")).unwrap();
+        Self { child, url: line.split(' ').nth(3).unwrap().replace("/v1", ""), log }
+    }
+
+    fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
+        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let url = format!("{}{route}", self.url);
+        let mut response = body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
+        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    }
+
+    fn post(&self, route: &str, body: &Value) -> Value {
+        let (status, text) = self.send(route, Some(&body.to_string()));
+        assert_eq!(status, 200, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+#[test]
+fn optimize_goes_on_to_serve_and_a_port_in_use_is_refused_first() {
+    let scratch = Scratch::new();
+    let server = Server::start(&scratch, "optimize model --method rtn --held-out text.txt --serve --port 0");
+    assert_eq!(server.send("/health", None).0, 200);
+    assert!(server.url.starts_with("http://127.0.0.1:") && server.send("/v1/models", None).1.contains("model-iq4_nl"));
+    assert_eq!(server.post("/v1/completions", &json!({"model": "model", "prompt": "a"}))["model"], "model-iq4_nl");
+    let port = server.url.rsplit(':').next().unwrap();
+    scratch.assert_refused(&format!("serve model --port {port}"), 1, "already in use");
+    scratch.assert_refused(&format!("optimize model -o new.gguf --serve --port {port}"), 1, "already in use");
+}
+
+#[test]
+fn a_stream_equals_the_whole_reply_even_when_tokens_split_characters() {
+    let scratch = Scratch::new();
+    let server = Server::start(&scratch, "serve model --port 0");
+    for seed in -3..10 {
+        let mut body = json!({"prompt": [[5, 6]], "max_tokens": 100, "temperature": 3, "top_k": 250, "seed": seed});
+        body["stop"] = json!(["e", "a stop string that never comes"]);
+        let whole = server.post("/v1/completions", &body);
+        body["stream"] = json!(true);
+        let events = server.send("/v1/completions", Some(&body.to_string())).1;
+        let events = events.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        let chunks: Vec<Value> = events.map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap()).collect();
+        let text: String = chunks.iter().map(|chunk| chunk["choices"][0]["text"].as_str().unwrap()).collect();
+        assert!(whole["choices"][0]["text"] == text && !text.contains('e'));
+        assert_eq!(whole["choices"][0]["finish_reason"], chunks.last().unwrap()["choices"][0]["finish_reason"]);
+        assert!(chunks.iter().all(|chunk| chunk.get("usage").is_none()));
+    }
+}
+
+#[test]
+fn sampling_fields_take_effect_and_unknown_ones_are_logged() {
+    let scratch = Scratch::new();
+    let mut server = Server::start(&scratch, "serve model --port 0");
+    let reply = |mut body: Value| {
+        body["messages"] = json!([{"role": "user", "content": [{"type": "text", "text": "hello"}]}]);
+        body["max_tokens"] = json!(30);
+        server.post("/v1/chat/completions", &body)["choices"][0]["message"]["content"].clone()
+    };
+    let greedy = reply(json!({"temperature": 0, "n": 1, "presence_penalty": 0.0, "logprobs": null, "colour": "red"}));
+    assert_eq!(reply(json!({"top_k": 1})), greedy);
+    assert_eq!(reply(json!({"top_p": 1e-6})), greedy);
+    assert_ne!(reply(json!({"seed": 1})), greedy);
+    assert_ne!(reply(json!({"temperature": 2})), reply(json!({"temperature": 2})));
+    assert!(server.log.next().unwrap().unwrap().contains("\"colour\""));
+}
+
+#[test]
+fn bad_requests_get_errors_that_name_the_cause() {
+    let scratch = Scratch::new();
+    let server = Server::start(&scratch, "serve model --port 0");
+    let assert_error = |route: &str, body: Option<&str>, status: u16, cause: &str| {
+        let (found, text) = server.send(route, body);
+        let error: Value = serde_json::from_str(&text).unwrap();
+        assert!(found == status && error["error"]["message"].as_str().unwrap().contains(cause), "{found} {text}");
+    };
+    for (field, value, cause) in [
+        ("prompt", json!(""), "empty"),
+        ("prompt", json!(null), "required"),
+        ("prompt", json!([300]), "token id 300"),
+        ("prompt", json!([-1]), "token ids"),
+        ("prompt", json!(["a", "b"]), "several requests"),
+        ("prompt", json!(vec![5; 700]), "has 700 tokens, but the context holds 640"),
+        ("max_tokens", json!(u64::MAX), "context holds 640"),
+        ("max_tokens", json!(0), "max_tokens"),
+        ("max_tokens", json!(-1), "max_tokens"),
+        ("temperature", json!(-1), "temperature"),
+        ("temperature", json!(1e300), "temperature"),
+        ("top_p", json!(1.5), "top_p"),
+        ("top_k", json!(-2), "top_k"),
+        ("seed", json!(0.5), "seed"),
+        ("stop", json!([""]), "stop"),
+        ("n", json!(2), "n is not supported"),
+        ("logprobs", json!(0), "logprobs is not supported"),
+    ] {
+        let mut body = json!({"prompt": "a", "stream": true});
+        body[field] = value;
+        assert_error("/v1/completions", Some(&body.to_string()), 400, cause);
+    }
+    for (messages, cause) in [
+        (json!([]), "at least one"),
+        (json!([{"role": "wizard", "content": "a"}]), "role"),
+        (json!([{"role": "user", "content": [{"type": "image_url"}]}]), "text parts"),
+    ] {
+        assert_error("/v1/chat/completions", Some(&json!({"messages": messages}).to_string()), 400, cause);
+    }
+    assert_error("/v1/completions", Some("{"), 400, "JSON");
+    assert_error("/v1/completions", Some(&format!("{{\"prompt\": {}", "[".repeat(9999))), 400, "recursion limit");
+    assert_error("/v1/completions", Some(&" ".repeat(2_000_001)), 413, "over 2000000 bytes");
+    assert_error("/v1/completions", Some(r#"{"model": "other", "prompt": "a"}"#), 404, "\"other\"");
+    assert_error("/v1/completions", None, 405, "GET");
+    assert_error("/v2", None, 404, "/v2");
+    server.post("/v1/completions", &json!({"prompt": "still here"}));
+}

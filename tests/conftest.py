@@ -1,0 +1,59 @@
+"""The binary under test is `$HONE`, or else the release build. It always runs outside the checkout."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+HONE = os.environ.get("HONE", str(ROOT / "target/release/hone"))
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+def fixture_of(name):
+    return json.loads((ROOT / f"crates/hone-testkit/fixtures/{name}.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("hone")
+
+
+@pytest.fixture(scope="session")
+def hone(scratch):
+    def run(*args, **environment):
+        command = [HONE, *map(str, args), "--json"]
+        done = subprocess.run(command, cwd=scratch, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_models(scratch):
+    command = ["cargo", "run", "--quiet", "--release", "-p", "hone-testkit", "--example", "tiny_models", scratch]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return scratch
+
+
+@pytest.fixture(scope="session")
+def main_job(scratch):
+    """The README's command with a short calibration: its output file, its report and the server's URL."""
+    command = [HONE, "optimize", REAL_MODEL, "--serve", "--port", "0", "--json"]
+    command += ["--calibration", ROOT / "LICENSE-APACHE", "--held-out", ROOT / "LICENSE-MIT"]
+    with subprocess.Popen(command, cwd=scratch, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as job:
+        log = []
+        for line in job.stderr:
+            log.append(line)
+            if line.startswith("Serving"):
+                break
+        try:
+            assert log[-1].startswith("Serving"), "".join(log)
+            output = scratch / "SmolLM2-135M-Instruct-iq4_nl.gguf"
+            yield output, json.loads(Path(f"{output}.report.json").read_text()), log[-1].split()[3]
+        finally:
+            job.kill()

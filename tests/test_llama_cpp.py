@@ -1,0 +1,64 @@
+"""GGUF files, both ways."""
+
+import ctypes
+import hashlib
+
+import gguf
+import llama_cpp
+import numpy as np
+import pytest
+
+from conftest import QUESTION, REAL_MODEL, fixture_of
+from smollm2_to_gguf import convert
+
+
+def test_llama_cpp_chats_with_our_file(main_job):
+    model = llama_cpp.Llama(str(main_job[0]), verbose=False)
+    reply = model.create_chat_completion([{"role": "user", "content": QUESTION}], temperature=0, max_tokens=200)
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    for case in fixture_of("real")["texts"]:
+        assert model.tokenize(case["text"].encode()) == case["ids"]
+
+
+def test_the_report_describes_the_file(main_job):
+    output, report, _ = main_job
+    assert report["provenance"]["output"]["sha256"] == hashlib.sha256(output.read_bytes()).hexdigest()
+    assert report["metrics"]["bytes"]["after"] == output.stat().st_size
+    assert 0.005 < report["metrics"]["kl_divergence"]["after"] < 0.3
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(output).tensors}
+    assert types.pop("token_embd.weight") == "Q8_0"
+    assert all(kind == ("F32" if "norm" in name else "IQ4_NL") for name, kind in types.items())
+
+
+@pytest.mark.parametrize("name", ["smol", "llama3", "llama2"])
+def test_llama_cpp_gets_the_tokens_and_logits_of_transformers_from_our_file(name, hone, tiny_models):
+    output, expected = tiny_models / f"{name}.gguf", fixture_of(name)
+    hone("optimize", tiny_models / name, "--type", "q8_0", "--method", "rtn", "-o", output)
+    model = llama_cpp.Llama(str(output), logits_all=True, verbose=False)
+    for case in expected["texts"]:
+        assert model.tokenize(case["text"].encode()) == case["ids"]
+    model.eval(expected["tokens"])
+    logits = model.scores[: len(expected["tokens"]) : expected["position_step"], :: expected["token_step"]]
+    # 8-bit rounding costs a few percent; a wrong row order or rotary setting costs about 100.
+    assert np.linalg.norm(logits - expected["logits"]) < 0.1 * np.linalg.norm(expected["logits"])
+
+
+@pytest.fixture(scope="module")
+def f16_file(scratch):
+    convert(REAL_MODEL, scratch / "f16.gguf")
+    return scratch / "f16.gguf"
+
+
+# The last two mix in the types that the others get on wider models or with an importance matrix.
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL", "Q4_1", "Q5_K_M"])
+def test_we_run_what_llama_cpp_quantized(kind, hone, f16_file):
+    output = f16_file.with_name("theirs.gguf")
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(f16_file), bytes(output), ctypes.byref(params)) == 0
+    reply = hone("chat", output, QUESTION, "--temperature", 0, "--max-tokens", 200)
+    assert "capital of France is Paris" in reply["text"]
+    assert reply["finish_reason"] == "stop"
+    ours = {t["name"]: (t["type"], t["bytes"]) for t in hone("inspect", output)["tensors"]}
+    assert ours == {t.name: (t.tensor_type.name, t.n_bytes) for t in gguf.GGUFReader(output).tensors}
