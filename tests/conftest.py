@@ -35,7 +35,7 @@ def hone(scratch):
 
 @pytest.fixture(scope="session")
 def tiny_models(scratch):
-    command = ["cargo", "run", "--quiet", "--release", "-p", "hone-testkit", "--example", "tiny_models", scratch]
+    command = ["cargo", "run", "--quiet", "--release", "--example", "tiny_models", scratch]
     subprocess.run(command, cwd=ROOT, check=True)
     return scratch
 

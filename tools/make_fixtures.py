@@ -76,7 +76,7 @@ def main() -> None:
     args = parser.parse_args()
     write("blocks", {name: decoded_blocks(name) for name in BLOCK_TYPES})
     with tempfile.TemporaryDirectory() as folder:
-        command = ["cargo", "run", "--release", "-p", "hone-testkit", "--example", "tiny_models", folder]
+        command = ["cargo", "run", "--release", "--example", "tiny_models", folder]
         subprocess.run(command, cwd=ROOT, check=True)
         for model in sorted(Path(folder).iterdir()):
             write(model.name, describe(str(model), 23, 7))

@@ -1,18 +1,22 @@
-//! Quantizes a model one block at a time. Each block is fitted to what the quantized blocks before it really give.
+//! Quantizes a model one block at a time, saving each block and the calibration state after it.
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use hone_engine::{Layerwise, LoadOptions, Model, Window};
-use hone_graph::{Graph, Stage, WeightInfo};
+use hone_engine::Window;
+use hone_graph::{Graph, Op, Stage, ValueId, WeightId, WeightInfo};
 use hone_io::WorkFolder;
 use hone_kernels::Grid;
 use hone_models::Checkpoint;
 use hone_models::gguf::{Metadata, Writer};
 
+use crate::calibration::Calibration;
 use crate::encode::{Rounding, encode};
-use crate::gptq::{DAMPING, Hessian};
+use crate::gptq::Hessian;
 use crate::{Error, Method, Resources, Result};
+
+/// The piece with the number of finished blocks, then the hidden states after them.
+const POSITION: &str = "position";
 
 /// One block's tensors in their new formats, and what the report should say of them.
 #[derive(Default)]
@@ -54,60 +58,47 @@ impl Quantizer<'_> {
     }
 
     /// Saves a piece for every block that has none, and gives all the blocks' notes.
-    pub(crate) fn run(&self, calibration: &[Window]) -> Result<Vec<String>> {
+    pub(crate) fn run(&self, windows: &[Window]) -> Result<Vec<String>> {
         let (progress, blocks) = (self.resources.progress, self.blocks());
-        let finished: Vec<_> = blocks.iter().map_while(|&stage| Some(self.saved(stage)?.notes)).collect();
-        let (done, left) = blocks.split_at(finished.len());
-        let mut notes = finished.concat();
-        if !done.is_empty() {
-            tracing::info!("resuming: {} of {} blocks are done", done.len(), blocks.len());
+        let mut text = Calibration::new(self.resources.device, windows, self.method);
+        let mut notes = self.resume(&blocks, &mut text)?;
+        progress.begin("Quantizing blocks", (blocks.len() - notes.len()) as u64);
+        if notes.is_empty() {
+            text.advance_original(self.source.graph.stage(Stage::Embedding), &|weight| self.original(weight), &[])?;
+            text.advance_quantized(self.target.stage(Stage::Embedding), &|weight| self.encode_uncalibrated(weight))?;
         }
-        let mut text = Layerwise::new(if left.is_empty() { &[] } else { calibration });
-        let embedding = self.target.stage(Stage::Embedding);
-        self.advance(&mut text, embedding, |weight| self.encode_uncalibrated(weight))?;
-        if !done.is_empty() && !text.windows().is_empty() {
-            // Hidden states are as large as a block and quick to make again, so they are not saved.
-            progress.begin("Replaying the finished blocks", done.len() as u64);
-            for &stage in done {
-                self.advance_through(&mut text, stage, self.saved(stage).ok_or_else(|| self.lost(stage))?)?;
-                progress.advance(1);
+        for &stage in &blocks[notes.len()..] {
+            let (block, piece) = (self.target.stage(stage), self.quantize(stage, &mut text)?);
+            self.work.save(&stage.to_string(), &piece.to_bytes(&block))?;
+            let is_last = Some(&stage) == blocks.last();
+            if !is_last {
+                text.advance_quantized(block, &|weight| Ok(piece.tensors[&weight.name].clone()))?;
             }
-        }
-        progress.begin("Quantizing blocks", left.len() as u64);
-        for &stage in left {
-            let piece = self.quantize(stage, &text)?;
-            self.work.save(&stage.to_string(), &piece.to_bytes(&self.target.stage(stage)))?;
-            notes.extend_from_slice(&piece.notes);
-            if Some(&stage) != left.last() {
-                self.advance_through(&mut text, stage, piece)?;
-            }
+            notes.push(piece.notes);
+            let count = std::iter::once(Ok((notes.len() as u32).to_le_bytes().to_vec()));
+            self.work.save_parts(POSITION, count.chain(text.states().take_while(|_| !is_last)))?;
             progress.advance(1);
         }
         progress.end();
+        Ok(notes.concat())
+    }
+
+    /// The notes of each block that an earlier run finished: none, unless all of that run's work is intact.
+    fn resume(&self, blocks: &[Stage], text: &mut Calibration<'_>) -> Result<Vec<Vec<String>>> {
+        let position = self.work.load(POSITION).unwrap_or_default();
+        let Some((&count, states)) = position.split_first_chunk() else { return Ok(Vec::new()) };
+        let finished = blocks.iter().take(u32::from_le_bytes(count) as usize);
+        let Some(notes) = finished.map(|&stage| Some(self.saved(stage)?.notes)).collect::<Option<Vec<_>>>() else {
+            tracing::warn!("starting again: a finished block in {} is damaged", self.work.path().display());
+            return Ok(Vec::new());
+        };
+        tracing::info!("resuming: {} of {} blocks are done", notes.len(), blocks.len());
+        text.restore(states)?;
         Ok(notes)
     }
 
-    fn lost(&self, stage: Stage) -> Error {
-        hone_io::Error::content(self.work.path(), format!("{stage} was removed or damaged during the run")).into()
-    }
-
-    fn advance_through(&self, text: &mut Layerwise, stage: Stage, mut piece: Piece) -> Result<()> {
-        let take =
-            |weight: &WeightInfo| Ok(piece.tensors.remove(&weight.name).expect("a piece has its block's tensors"));
-        self.advance(text, self.target.stage(stage), take)
-    }
-
-    fn advance(
-        &self,
-        text: &mut Layerwise,
-        graph: Graph,
-        read: impl FnMut(&WeightInfo) -> hone_engine::Result<Vec<u8>>,
-    ) -> Result<()> {
-        if !text.windows().is_empty() {
-            let mut stage = Model::from_graph(graph, self.resources.device, LoadOptions::default(), read)?;
-            text.windows().try_for_each(|window| text.advance(&mut stage, window).map(drop))?;
-        }
-        Ok(())
+    fn original(&self, weight: &WeightInfo) -> hone_engine::Result<Vec<u8>> {
+        Ok(self.source.tensors.read(&weight.name)?)
     }
 
     fn encode(&self, target: &WeightInfo, how: Rounding<'_>) -> hone_engine::Result<Vec<u8>> {
@@ -121,20 +112,27 @@ impl Quantizer<'_> {
         self.encode(target, if plain { Rounding::Nearest } else { Rounding::Searched(&uniform) })
     }
 
-    fn quantize(&self, stage: Stage, text: &Layerwise) -> Result<Piece> {
-        let (block, mut piece) = (self.target.stage(stage), Piece::default());
-        if self.method != Method::Rtn {
-            for ((_, weights), hessian) in block.linear_inputs().into_iter().zip(self.hessians(stage, text)?) {
-                let weights: Vec<_> = weights.into_iter().map(|id| block.weight(id)).collect();
-                let factor = (self.method == Method::Gptq).then(|| hessian.factor());
-                let damping = factor.as_ref().map(|factor| factor.as_ref().map(|factor| factor.damping));
-                piece.notes.extend(damping.and_then(|damping| damping_note(&weights, damping)));
-                let importance = hessian.importance();
-                let how = factor.iter().flatten().next().map_or(Rounding::Searched(&importance), Rounding::Gptq);
-                for weight in weights {
-                    piece.tensors.insert(weight.name.clone(), self.encode(weight, how)?);
-                }
+    /// Under GPTQ the block's last product goes last, and is also fitted to undo the error of everything before it.
+    fn quantize(&self, stage: Stage, text: &mut Calibration<'_>) -> Result<Piece> {
+        let (source, block, mut piece) = (self.source.graph.stage(stage), self.target.stage(stage), Piece::default());
+        let mut groups = if self.method == Method::Rtn { Vec::new() } else { block.linear_inputs() };
+        let last =
+            groups.pop_if(|(input, weights)| self.method == Method::Gptq && feeds_output(&block, *input, weights));
+        let taps: Vec<_> = groups.iter().map(|(input, _)| *input).collect();
+        let hessians = text.advance_original(source.clone(), &|weight| self.original(weight), &taps)?;
+        for ((_, weights), hessian) in groups.iter().zip(hessians) {
+            self.fit(&mut piece, &block, weights, &hessian, None)?;
+        }
+        if let Some((input, weights)) = last {
+            let mut partial = source;
+            for (weight, target) in partial.weights.iter_mut().zip(&block.weights) {
+                weight.format = if piece.tensors.contains_key(&weight.name) { target.format } else { weight.format };
             }
+            let read = |weight: &WeightInfo| {
+                piece.tensors.get(&weight.name).cloned().map_or_else(|| self.original(weight), Ok)
+            };
+            let (hessian, error_products) = text.regress_error(partial, &read, input)?;
+            self.fit(&mut piece, &block, &weights, &hessian, Some(&error_products))?;
         }
         for weight in &block.weights {
             if !piece.tensors.contains_key(&weight.name) {
@@ -144,57 +142,53 @@ impl Quantizer<'_> {
         Ok(piece)
     }
 
-    /// Runs the original block on the text, with a tap on the input of each product.
-    fn hessians(&self, stage: Stage, text: &Layerwise) -> Result<Vec<Hessian>> {
-        let device = self.resources.device;
-        let mut block = self.source.graph.stage(stage);
-        block.outputs = block.linear_inputs().into_iter().map(|(input, _)| input).collect();
-        block.drop_unused_nodes();
-        let widths: Vec<_> = block.outputs.iter().map(|&tap| block.value(tap).width).collect();
-        let read = |weight: &WeightInfo| Ok(self.source.tensors.read(&weight.name)?);
-        let mut block = Model::from_graph(block, device, LoadOptions::default(), read)?;
-        let mut sums = widths.iter().map(|width| device.zeros(width * width)).collect::<Result<Vec<_>, _>>()?;
-        for window in text.windows() {
-            for ((tap, sum), &width) in text.peek(&mut block, window)?.iter().zip(&mut sums).zip(&widths) {
-                device.add_gram(tap, width, sum)?;
-            }
+    /// Rounds weights that share an input.
+    fn fit(
+        &self,
+        piece: &mut Piece,
+        block: &Graph,
+        weights: &[WeightId],
+        hessian: &Hessian,
+        error_products: Option<&[f32]>,
+    ) -> Result<()> {
+        let weights: Vec<_> = weights.iter().map(|&id| block.weight(id)).collect();
+        let (importance, mut factor) = (hessian.importance(), None);
+        if self.method == Method::Gptq {
+            factor = hessian.factor();
+            let names: Vec<_> = weights.iter().map(|weight| &weight.name[..]).collect();
+            piece.notes.extend(hessian.damping_note(factor.as_ref(), &names.join(", ")));
         }
-        let hessians = sums.into_iter().zip(widths).map(|(sum, width)| {
-            let hessian = Hessian { width, lower: device.download(&sum)? };
-            if hessian.is_finite() { Ok(hessian) } else { Err(hone_engine::Error::NotFinite.into()) }
-        });
-        hessians.collect()
+        let how =
+            factor.as_ref().map_or(Rounding::Searched(&importance), |factor| Rounding::Gptq { factor, error_products });
+        for weight in weights {
+            piece.tensors.insert(weight.name.clone(), self.encode(weight, how)?);
+        }
+        Ok(())
     }
 
     /// Puts the pieces, and the tensors outside the blocks, into one file.
     pub(crate) fn write(&self, path: &Path, metadata: &Metadata, tensors: &[WeightInfo]) -> Result<()> {
         let in_block = |stage| self.target.stage(stage).weights.into_iter().map(move |weight| (weight.name, stage));
         let stages: HashMap<_, _> = self.blocks().into_iter().flat_map(in_block).collect();
+        let lost =
+            |stage| Error::from(hone_io::Error::content(self.work.path(), format!("{stage} was removed or damaged")));
         self.resources.progress.begin("Writing the file", tensors.len() as u64);
         let (mut writer, mut piece) = (Writer::create(path, metadata, tensors)?, Piece::default());
         for tensor in tensors {
             if let Some(&stage) = stages.get(&tensor.name).filter(|_| !piece.tensors.contains_key(&tensor.name)) {
-                piece = self.saved(stage).ok_or_else(|| self.lost(stage))?;
+                piece = self.saved(stage).ok_or_else(|| lost(stage))?;
             }
-            writer.write_tensor(
-                &piece.tensors.remove(&tensor.name).map_or_else(|| self.encode_uncalibrated(tensor), Ok)?,
-            )?;
+            let bytes = piece.tensors.remove(&tensor.name).map_or_else(|| self.encode_uncalibrated(tensor), Ok)?;
+            writer.write_tensor(&bytes)?;
             self.resources.progress.advance(1);
         }
         Ok(writer.finish()?)
     }
 }
 
-/// `damping` is what the Hessian of these weights needed, or `None` if none was enough.
-fn damping_note(weights: &[&WeightInfo], damping: Option<f32>) -> Option<String> {
-    let names = weights.iter().map(|weight| &weight.name[..]).collect::<Vec<_>>().join(", ");
-    match damping {
-        Some(damping) if damping <= DAMPING => None,
-        Some(damping) => Some(format!(
-            "The Hessian of {names} would not factor, so its damping was raised from {DAMPING} to {} times its \
-             median diagonal. More calibration text, or more varied text, may help.",
-            hone_report::number(damping.into(), 1)
-        )),
-        None => Some(format!("The Hessian of {names} would not factor with any damping, so it got no error feedback.")),
-    }
+/// Whether the product of `input` and these weights is added straight into the block's output.
+fn feeds_output(block: &Graph, input: ValueId, weights: &[WeightId]) -> bool {
+    let [.., product, add] = &block.nodes[..] else { return false };
+    (weights.len() == 1 && product.op.matrices() == weights && product.inputs == [input])
+        && (add.op == Op::Add && add.inputs.contains(&product.outputs[0]) && add.outputs == block.outputs)
 }

@@ -31,7 +31,11 @@ pub(crate) enum Rounding<'a> {
     Nearest,
     /// Scales are searched, with this importance for each column.
     Searched(&'a [f32]),
-    Gptq(&'a Factor),
+    /// `error_products`, shaped like the weights, are those of an earlier error for them to make up for.
+    Gptq {
+        factor: &'a Factor,
+        error_products: Option<&'a [f32]>,
+    },
 }
 
 /// Stores a tensor in the format of `target`. Only a few of its rows are in memory as f32 at a time.
@@ -49,16 +53,20 @@ pub(crate) fn encode(
         let converted = bytes.chunks(source.bytes(1 << 14)).map(|part| target.format.encode(&source.decode(part)));
         return Ok(converted.collect::<Option<Vec<_>>>().expect("a target without a grid is a float format").concat());
     };
-    let parts = host.pool().map(bytes.chunks(source.bytes(TASK_ROWS * target.shape.columns())), |rows| {
-        let weights = source.decode(rows);
+    let task_len = TASK_ROWS * target.shape.columns();
+    let parts = host.pool().map(bytes.chunks(source.bytes(task_len)).enumerate(), |(task, rows)| {
+        let mut weights = source.decode(rows);
+        if let Rounding::Gptq { factor, error_products: Some(products) } = how {
+            factor.correct(&mut weights, &products[task * task_len..]);
+        }
         let blocks = weights.as_chunks::<BLOCK>().0;
         let scales: Vec<_> = match how {
             Rounding::Nearest => blocks.iter().map(|block| grid.plain_scale(block)).collect(),
             Rounding::Searched(importance) => searched_scales(host, grid, blocks, importance),
-            Rounding::Gptq(factor) => searched_scales(host, grid, blocks, &factor.importance),
+            Rounding::Gptq { factor, .. } => searched_scales(host, grid, blocks, &factor.importance),
         };
         let mut out = Vec::with_capacity(target.format.bytes(weights.len()));
-        if let Rounding::Gptq(factor) = how {
+        if let Rounding::Gptq { factor, .. } = how {
             let levels = factor.round(grid, &weights, &scales);
             levels
                 .as_chunks()

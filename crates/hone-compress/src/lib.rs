@@ -1,6 +1,7 @@
 //! Quantization: calibrated, block by block, resumable, and measured on text that it did not fit.
 
 mod blocks;
+mod calibration;
 mod encode;
 mod gptq;
 mod optimize;
@@ -18,7 +19,7 @@ pub use optimize::{Outcome, optimize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    /// Calibrated scales, and each rounding error is made up for by the columns still to be rounded.
+    /// Calibrated scales, and each rounding error is made up for by weights still to be rounded.
     Gptq,
     /// Calibrated scales, without error feedback.
     Ptq,

@@ -12,6 +12,7 @@ use hone_report::{FileRecord, Provenance, Report};
 use serde_json::json;
 
 use crate::blocks::Quantizer;
+use crate::calibration::Calibration;
 use crate::encode::with_target_formats;
 use crate::text::GivenTexts;
 use crate::{Error, Method, Resources, Result, Settings, report};
@@ -55,9 +56,11 @@ pub fn optimize(source: &Checkpoint, settings: &Settings, resources: Resources<'
         return Ok(Outcome { report, was_up_to_date: true });
     }
 
-    job.check_memory(given.is_complete())?;
-    // The pieces and the file made of them are on disk together for a while.
-    let needed = 2 * gguf::file_bytes(&job.metadata, &job.tensors) + SPARE_DISK_BYTES;
+    let states = Calibration::state_bytes(&source.graph, settings.method, given.calibration_tokens(settings));
+    job.check_memory(given.is_complete(), states)?;
+    // For a while the disk has the old hidden states beside the new, and later the pieces beside the file.
+    let file_bytes = gguf::file_bytes(&job.metadata, &job.tensors);
+    let needed = file_bytes + file_bytes.max(2 * states) + SPARE_DISK_BYTES;
     let identity = json!([VERSION, job.inputs, job.recorded_settings(), settings.seed]).to_string();
     let work = WorkFolder::open(&settings.output, &Sha256::of(identity.as_bytes()))?;
     if work.replaced_other_job() {
@@ -156,16 +159,12 @@ impl Job<'_> {
     }
 
     /// The largest of the phases: writing text, one block with its Hessians, and running the result.
-    fn check_memory(&self, has_texts: bool) -> Result<()> {
+    fn check_memory(&self, has_texts: bool, states: u64) -> Result<()> {
         let graph = &self.source.graph;
         let stage_bytes = graph.stages().into_iter().map(|stage| graph.stage(stage).weight_bytes()).max().unwrap_or(0);
-        let mut calibrating = 2 * stage_bytes;
-        if self.settings.method != Method::Rtn {
-            let widest = graph.weights.iter().map(|weight| weight.shape.columns() as u64).max().unwrap_or(0);
-            let width = graph.weights[0].shape.columns() as u64;
-            let states = width.saturating_mul(self.settings.calibration_tokens as u64);
-            calibrating = calibrating.saturating_add(states.saturating_add(3 * widest * widest).saturating_mul(4));
-        }
+        let widest = graph.weights.iter().map(|weight| weight.shape.columns() as u64).max().unwrap_or(0);
+        let hessians = if self.settings.method == Method::Rtn { 0 } else { 3 * widest * widest * 4 };
+        let calibrating = 2 * stage_bytes + states + hessians;
         let writing = if has_texts { 0 } else { with_target_formats(graph, Grid::Q8_0).weight_bytes() };
         let needed = calibrating.max(writing).max(self.target.weight_bytes());
         let remedy = "give a --calibration file, lower --calibration-tokens, or use a smaller model";

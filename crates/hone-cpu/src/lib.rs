@@ -56,8 +56,8 @@ impl Device for Cpu {
         Cache::new(KvCache::new(kv_type, layers))
     }
 
-    fn zeros(&self, len: usize) -> Result<Buffer, DeviceError> {
-        Ok(Buffer::new(vec![0.0f32; len]))
+    fn upload(&self, values: Vec<f32>) -> Result<Buffer, DeviceError> {
+        Ok(Buffer::new(values))
     }
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError> {
@@ -66,6 +66,28 @@ impl Device for Cpu {
 
     fn add_gram(&self, x: &Buffer, width: usize, sum: &mut Buffer) -> Result<(), DeviceError> {
         self.kernels.add_gram(x.get::<Vec<f32>>(), width, sum.get_mut::<Vec<f32>>());
+        Ok(())
+    }
+
+    fn add_regression(
+        &self,
+        x: &Buffer,
+        width: usize,
+        found: &Buffer,
+        wanted: &Buffer,
+        gram: &mut Buffer,
+        products: &mut Buffer,
+    ) -> Result<(), DeviceError> {
+        let (mut x, mut errors) = (self.download(x)?, self.download(found)?);
+        let outputs = products.get::<Vec<f32>>().len() / width;
+        let rows = x.chunks_mut(width).zip(errors.chunks_mut(outputs)).zip(wanted.get::<Vec<f32>>().chunks(outputs));
+        self.kernels.pool().map(rows, |((x, errors), wanted)| {
+            let scale = (wanted.iter().map(|y| y * y).sum::<f32>() / outputs as f32 + 1e-12).sqrt().recip();
+            x.iter_mut().for_each(|x| *x *= scale);
+            errors.iter_mut().zip(wanted).for_each(|(found, wanted)| *found = (wanted - *found) * scale);
+        });
+        self.kernels.add_gram(&x, width, gram.get_mut::<Vec<f32>>());
+        self.kernels.add_outer_products(&errors, &x, width, products.get_mut::<Vec<f32>>());
         Ok(())
     }
 

@@ -37,7 +37,8 @@ fn random_graph(rng: &mut Rng, formats: &[Format], stray_reads: bool) -> Graph {
         let gated = graph.multiply(activated, up);
         let down = linear(&mut graph, rng, gated);
         x = graph.add(sum, down);
-        for value in [normed, q, k, v, turned_q, turned_k, mixed, projected, sum, renormed, gate, up, activated, gated] {
+        for value in [normed, q, k, v, turned_q, turned_k, mixed, projected, sum, renormed, gate, up, activated, gated]
+        {
             match rng.u8(..16) {
                 0 if stray_reads => x = graph.add(x, value),
                 1 if stray_reads => taps.push(value),
@@ -75,9 +76,11 @@ fn fused_equals_unfused_and_the_cpu_follows_the_reference() {
         let (formats, tolerance) = if case % 2 == 0 { (&floats[..], 1e-5) } else { (&mixed[..], 5e-3) };
         let graph = random_graph(&mut rng, formats, true);
         let stored = random_weights(&mut rng, &graph);
-        let weights: Vec<_> = graph.weights.iter().zip(&stored).map(|(info, bytes)| info.format.decode(bytes)).collect();
+        let weights: Vec<_> =
+            graph.weights.iter().zip(&stored).map(|(info, bytes)| info.format.decode(bytes)).collect();
         let tokens: Vec<_> = (0..rng.usize(1..40)).map(|_| rng.u32(..WIDTH as u32)).collect();
-        let [unfused, fused] = [Fusion::Off, Fusion::On].map(|fusion| Plan::new(graph.clone(), fusion, Format::takes_int8));
+        let [unfused, fused] =
+            [Fusion::Off, Fusion::On].map(|fusion| Plan::new(graph.clone(), fusion, Format::takes_int8));
 
         let expected = interpret(&unfused.graph, &weights, &tokens);
         assert!(interpret(&fused.graph, &weights, &tokens) == expected, "case {case}: a pass changed the result");
@@ -86,7 +89,10 @@ fn fused_equals_unfused_and_the_cpu_follows_the_reference() {
         for (found, expected) in found.iter().zip(expected.iter().map(|rows| rows.concat())) {
             let error: f32 = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
             let size: f32 = expected.iter().map(|x| x * x).sum();
-            assert!(found.len() == expected.len() && (error / size).sqrt() < tolerance, "case {case}: {error} of {size}");
+            assert!(
+                found.len() == expected.len() && (error / size).sqrt() < tolerance,
+                "case {case}: {error} of {size}"
+            );
         }
     }
 }

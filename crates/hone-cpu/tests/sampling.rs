@@ -27,7 +27,9 @@ fn draws_follow_the_filtered_distribution() {
     const DRAWS: usize = 20_000;
     let mut rng = Rng::with_seed(1);
     let logits: Vec<_> = (0..150).map(|_| rng.f32() * 8.0 - 4.0).collect();
-    for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (0.4, 0, 1.0), (2.0, 7, 1.0), (1.0, 0, 0.6), (1.5, 20, 0.5), (1.0, 999, 1e-6)] {
+    for (temperature, top_k, top_p) in
+        [(1.0, 0, 1.0), (0.4, 0, 1.0), (2.0, 7, 1.0), (1.0, 0, 0.6), (1.5, 20, 0.5), (1.0, 999, 1e-6)]
+    {
         let sampling = Sampling { temperature, top_k, top_p, seed: rng.u64(..) };
         let drawn = draw_many(&logits, sampling, DRAWS);
         for (token, expected) in (0..).zip(probabilities(&logits, sampling)) {

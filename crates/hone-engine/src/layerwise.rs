@@ -40,15 +40,30 @@ impl Layerwise {
         0..self.batches.len()
     }
 
+    pub fn tokens(&self) -> usize {
+        self.batches.iter().map(|batch| batch.tokens.len()).sum()
+    }
+
     /// The outputs of `stage` for one window, whose state stays as it was.
     pub fn peek<'a>(&self, stage: &'a mut Model, window: usize) -> Result<&'a mut [Buffer]> {
         stage.run(&self.batches[window], &self.hidden[window].iter().collect::<Vec<_>>())
     }
 
-    /// Makes the first output of `stage` the window's state.
-    pub fn advance(&mut self, stage: &mut Model, window: usize) -> Result<&Buffer> {
+    /// Makes the first output of `stage` the window's state, and gives its other outputs.
+    pub fn advance<'a>(&mut self, stage: &'a mut Model, window: usize) -> Result<&'a [Buffer]> {
         let empty = stage.device().zeros(0)?;
-        let next = std::mem::replace(&mut self.peek(stage, window)?[0], empty);
-        Ok(self.hidden[window].insert(next))
+        let outputs = self.peek(stage, window)?;
+        self.hidden[window] = Some(std::mem::replace(&mut outputs[0], empty));
+        Ok(&outputs[1..])
+    }
+
+    pub fn state(&self, window: usize) -> &Buffer {
+        self.hidden[window].as_ref().expect("the window has passed a stage")
+    }
+
+    /// Sets the state of each window in turn, from its number of tokens.
+    pub fn restore(&mut self, mut state: impl FnMut(usize) -> Result<Buffer>) -> Result<()> {
+        self.hidden = self.batches.iter().map(|batch| state(batch.tokens.len()).map(Some)).collect::<Result<_>>()?;
+        Ok(())
     }
 }

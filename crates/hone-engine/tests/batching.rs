@@ -54,7 +54,10 @@ fn logits_are_bit_identical_whatever_the_batch_chunking_and_threads() {
                     owners.extend(vec![index; len]);
                 }
             }
-            logits(&mut model, &batch).chunks(300).zip(owners).for_each(|(row, owner)| found[owner].extend_from_slice(row));
+            logits(&mut model, &batch)
+                .chunks(300)
+                .zip(owners)
+                .for_each(|(row, owner)| found[owner].extend_from_slice(row));
         }
         for (tokens, found) in sequences.iter().zip(found) {
             let mut whole = Batch::default();
@@ -69,13 +72,14 @@ fn a_model_run_stage_by_stage_gives_the_same_bits() {
     let (checkpoint, _folder) = open(&TinyModel::named("llama3"));
     let device: Arc<dyn Device> = Arc::new(Cpu::new(2).unwrap());
     let window = Window { tokens: (0..70).collect(), scored_from: 30 };
-    let (mut text, mut found) = (Layerwise::new(std::slice::from_ref(&window)), Vec::new());
+    let mut text = Layerwise::new(std::slice::from_ref(&window));
     for stage in checkpoint.graph.stages() {
         let read = |weight: &WeightInfo| Ok(checkpoint.tensors.read(&weight.name)?);
-        let mut stage = Model::from_graph(checkpoint.graph.stage(stage), &device, LoadOptions::default(), read).unwrap();
-        found = device.download(text.advance(&mut stage, 0).unwrap()).unwrap();
+        let mut stage =
+            Model::from_graph(checkpoint.graph.stage(stage), &device, LoadOptions::default(), read).unwrap();
+        text.advance(&mut stage, 0).unwrap();
     }
-    let mut batch = Batch::default();
+    let (found, mut batch) = (device.download(text.state(0)).unwrap(), Batch::default());
     batch.push(&window.tokens[..69], 0, vec![0, 1, 2], window.targets().len());
     assert!(logits(&mut Model::load(&checkpoint, &device, LoadOptions::default()).unwrap(), &batch) == found);
 }
@@ -92,7 +96,13 @@ impl Listener for Client {
     }
 }
 
-fn scheduler(checkpoint: &Checkpoint, threads: usize, step_tokens: usize, running: usize, kv_pages: usize) -> Scheduler {
+fn scheduler(
+    checkpoint: &Checkpoint,
+    threads: usize,
+    step_tokens: usize,
+    running: usize,
+    kv_pages: usize,
+) -> Scheduler {
     let limits = Limits { context: 6 * PAGE_TOKENS, vocabulary: 300, step_tokens, running, kv_pages };
     Scheduler::new(load_mixed(checkpoint, threads), Arc::clone(&checkpoint.codec), limits)
 }
@@ -116,9 +126,14 @@ fn every_reply_is_the_one_it_gets_alone_under_any_load_and_all_pages_come_back()
         let mut clients = Vec::new();
         while clients.len() < 16 || !busy.is_idle() {
             if clients.len() < 16 && rng.u8(..3) == 0 {
-                let sampling = Sampling { temperature: rng.usize(..3) as f32, top_k: 40, top_p: 0.95, seed: rng.u64(..) };
+                let sampling =
+                    Sampling { temperature: rng.usize(..3) as f32, top_k: 40, top_p: 0.95, seed: rng.u64(..) };
                 let max_tokens = (rng.u8(..6) > 0).then(|| rng.usize(1..60));
-                let request = Request { max_tokens, stop: vec!["he".into()], ..Request::new(random_tokens(&mut rng, 130), sampling) };
+                let request = Request {
+                    max_tokens,
+                    stop: vec!["he".into()],
+                    ..Request::new(random_tokens(&mut rng, 130), sampling)
+                };
                 let ((sender, events), gone) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
                 busy.submit(request.clone(), Box::new(Client(sender, Arc::clone(&gone)))).unwrap();
                 clients.push((request, events, gone));

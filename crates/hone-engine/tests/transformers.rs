@@ -30,7 +30,8 @@ fn check_on_cpu(checkpoint: &Checkpoint, expected: &Value) -> String {
 
     let mut widened = checkpoint.graph.clone();
     widened.weights.iter_mut().for_each(|weight| weight.format = hone_graph::Format::F32);
-    let read = |weight: &hone_graph::WeightInfo| Ok(weight.format.encode(&read_floats(checkpoint, &weight.name)).unwrap());
+    let read =
+        |weight: &hone_graph::WeightInfo| Ok(weight.format.encode(&read_floats(checkpoint, &weight.name)).unwrap());
     let mut model = Model::from_graph(widened, &device, options(Fusion::On), read).unwrap();
     let found = logits(&mut model);
     assert_logits_match(&found, checkpoint.vocabulary(), expected);
@@ -40,8 +41,11 @@ fn check_on_cpu(checkpoint: &Checkpoint, expected: &Value) -> String {
     let limits = Limits::for_model(&model, checkpoint.context);
     let engine = Engine::start(Scheduler::new(model, Arc::clone(&checkpoint.codec), limits)).unwrap();
     let (sender, events) = mpsc::channel();
-    engine.submit(Request { max_tokens: Some(48), ..Request::new(ids(&expected["chat_ids"]), Sampling::GREEDY) }, sender).unwrap();
-    let pieces = events.iter().filter_map(|event| if let Event::Token { id, text } = event { Some((id, text)) } else { None });
+    engine
+        .submit(Request { max_tokens: Some(48), ..Request::new(ids(&expected["chat_ids"]), Sampling::GREEDY) }, sender)
+        .unwrap();
+    let pieces =
+        events.iter().filter_map(|event| if let Event::Token { id, text } = event { Some((id, text)) } else { None });
     let (greedy, text): (Vec<_>, String) = pieces.unzip();
     assert_eq!(greedy, ids(&expected["greedy_ids"]));
     text
@@ -55,7 +59,8 @@ fn read_floats(checkpoint: &Checkpoint, name: &str) -> Vec<f32> {
 fn tiny_models_match_on_the_reference_interpreter_and_on_the_cpu() {
     let folder = tempfile::tempdir().unwrap();
     for name in TINY_MODELS {
-        let (model, expected) = (Checkpoint::open_path(&TinyModel::named(name).write(folder.path(), name)).unwrap(), fixture(name));
+        let (model, expected) =
+            (Checkpoint::open_path(&TinyModel::named(name).write(folder.path(), name)).unwrap(), fixture(name));
         let weights: Vec<_> = model.graph.weights.iter().map(|weight| read_floats(&model, &weight.name)).collect();
         let logits = reference::interpret(&model.graph, &weights, &ids(&expected["tokens"]))[0].concat();
         assert_logits_match(&logits, model.vocabulary(), &expected);

@@ -55,7 +55,7 @@ pub fn compare(
     let stages = original.graph.stages();
     progress.begin("Measuring the loss", (stages.len() * windows.len()) as u64);
     let (mut truth, mut ours) = (Layerwise::new(windows), Layerwise::new(windows));
-    let all_tokens = windows.iter().map(|window| window.tokens.len()).sum::<usize>() as f64;
+    let all_tokens = truth.tokens() as f64;
     let (mut blocks, mut totals) = (Vec::new(), Vec::new());
     for stage in stages {
         let (mut exact, mut rough) = (load(original, stage, KvType::F32)?, load(changed, stage, KvType::default())?);
@@ -66,8 +66,9 @@ pub fn compare(
                 totals.push(score(&expected, &device.download(&ours.peek(&mut rough, index)?[0])?, window.targets()));
             } else {
                 let alone = device.download(&truth.peek(&mut rough, index)?[0])?;
-                let expected = device.download(truth.advance(&mut exact, index)?)?;
-                let so_far = device.download(ours.advance(&mut rough, index)?)?;
+                truth.advance(&mut exact, index)?;
+                ours.advance(&mut rough, index)?;
+                let (expected, so_far) = (device.download(truth.state(index))?, device.download(ours.state(index))?);
                 let width = expected.len() / window.tokens.len();
                 error.own += summed_relative_error(&expected, &alone, width) / all_tokens;
                 error.accumulated += summed_relative_error(&expected, &so_far, width) / all_tokens;

@@ -132,12 +132,29 @@ pub trait Device: Send + Sync {
 
     fn cache(&self, kv_type: KvType, layers: &[KvShape]) -> Cache;
 
-    fn zeros(&self, len: usize) -> Result<Buffer, DeviceError>;
+    fn upload(&self, values: Vec<f32>) -> Result<Buffer, DeviceError>;
+
+    fn zeros(&self, len: usize) -> Result<Buffer, DeviceError> {
+        self.upload(vec![0.0; len])
+    }
 
     fn download(&self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError>;
 
     /// Adds `xᵀx` to the lower triangle of the `width` × `width` matrix `sum`.
     fn add_gram(&self, x: &Buffer, width: usize, sum: &mut Buffer) -> Result<(), DeviceError>;
+
+    /// The sums for a least-squares fit of `wanted − found` on `x`: adds `xᵀx` to `gram` as above, and
+    /// `(wanted − found)ᵀx` to `products`. Each row is first divided by the root mean square of its `wanted`, because
+    /// the norm that reads it next sees only relative error.
+    fn add_regression(
+        &self,
+        x: &Buffer,
+        width: usize,
+        found: &Buffer,
+        wanted: &Buffer,
+        gram: &mut Buffer,
+        products: &mut Buffer,
+    ) -> Result<(), DeviceError>;
 
     /// Chooses a token from each row of `logits`, or `None` for a row that is not finite.
     fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError>;

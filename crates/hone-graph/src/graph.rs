@@ -313,18 +313,6 @@ impl Graph {
         inputs.into_iter().zip(weights).collect()
     }
 
-    /// Removes the nodes that neither an output nor the cache depends on.
-    pub fn drop_unused_nodes(&mut self) {
-        let mut needed = self.outputs.clone();
-        for mut node in std::mem::take(&mut self.nodes).into_iter().rev() {
-            if node.op.references().1.is_some() || node.outputs.iter().any(|id| needed.contains(id)) {
-                needed.extend(&node.inputs);
-                self.nodes.push(node);
-            }
-        }
-        self.nodes.reverse();
-    }
-
     pub(crate) fn add_value(&mut self, value: Value) -> ValueId {
         self.values.push(value);
         ValueId(self.values.len() - 1)

@@ -33,8 +33,12 @@ pub enum Error {
 }
 
 fn remedy(error: &std::io::Error) -> &'static str {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    if matches!(error.kind(), StorageFull | QuotaExceeded) { "; free some disk space and run it again" } else { "" }
+    use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    match error.kind() {
+        StorageFull | QuotaExceeded => "; free some disk space and run it again",
+        FileTooLarge => "; raise the limit on file size, or use a file system that has none",
+        _ => "",
+    }
 }
 
 impl Error {

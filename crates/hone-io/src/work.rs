@@ -68,10 +68,23 @@ impl WorkFolder {
     }
 
     pub fn save(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
-        let mut file = AtomicFile::create(&self.piece_path(name))?;
-        file.write(bytes)?;
-        file.write(Sha256::of(bytes).as_bytes())?;
-        file.commit()
+        self.save_parts(name, [Ok(bytes)])
+    }
+
+    /// Saves one piece without having all of it in memory.
+    pub fn save_parts<E: From<Error>>(
+        &self,
+        name: &str,
+        parts: impl IntoIterator<Item = Result<impl AsRef<[u8]>, E>>,
+    ) -> Result<(), E> {
+        let (mut file, mut digest) = (AtomicFile::create(&self.piece_path(name))?, Sha256::default());
+        for part in parts {
+            let part = part?;
+            digest.update(part.as_ref());
+            file.write(part.as_ref())?;
+        }
+        file.write(digest.finish().as_bytes())?;
+        Ok(file.commit()?)
     }
 
     /// A saved piece, or `None` if it is missing or damaged and must be made again.

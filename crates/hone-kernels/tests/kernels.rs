@@ -31,7 +31,11 @@ fn stored(rng: &mut Rng, format: Format, len: usize) -> Vec<u8> {
         return format.encode(&values(rng, len)).unwrap();
     }
     let blocks = std::iter::repeat_with(|| (0..format.block_bytes()).map(|_| rng.u8(..)).collect::<Vec<_>>());
-    blocks.filter(|block| format.decode(block).iter().all(|x| x.abs() < 100.0)).take(len / format.block_len()).flatten().collect()
+    blocks
+        .filter(|block| format.decode(block).iter().all(|x| x.abs() < 100.0))
+        .take(len / format.block_len())
+        .flatten()
+        .collect()
 }
 
 fn quantized(kernels: &Kernels, x: &[f32]) -> Vec<Int8Block> {
@@ -56,10 +60,17 @@ fn assert_is_dot(found: f32, a: impl Iterator<Item = f32>, b: impl Iterator<Item
 
 fn check_product(setups: &[Kernels], format: Format, bytes: &[u8], columns: usize, x: &[f32]) -> Vec<f32> {
     let found = agreed(setups, |kernels| product(kernels, format, bytes, columns, x));
-    let seen = if format.takes_int8() { quantized(&setups[0], x).iter().flat_map(Int8Block::values).collect() } else { x.to_vec() };
+    let seen = if format.takes_int8() {
+        quantized(&setups[0], x).iter().flat_map(Int8Block::values).collect()
+    } else {
+        x.to_vec()
+    };
     let weights = format.decode(bytes);
     for (x, found) in seen.chunks(columns).zip(found.chunks(weights.len() / columns)) {
-        weights.chunks(columns).zip(found).for_each(|(w, &found)| assert_is_dot(found, w.iter().copied(), x.iter().copied()));
+        weights
+            .chunks(columns)
+            .zip(found)
+            .for_each(|(w, &found)| assert_is_dot(found, w.iter().copied(), x.iter().copied()));
     }
     found
 }
@@ -116,7 +127,9 @@ fn quantized_activations_are_within_half_a_step_and_carry_nan() {
             assert!(x.iter().zip(found).all(|(x, found)| (x - found).abs() <= 0.501 * step + 1e-30));
         }
     }
-    for (kernels, place, bad) in setups.iter().flat_map(|k| (0..BLOCK).flat_map(move |i| [(k, i, f32::NAN), (k, i, f32::INFINITY)])) {
+    for (kernels, place, bad) in
+        setups.iter().flat_map(|k| (0..BLOCK).flat_map(move |i| [(k, i, f32::NAN), (k, i, f32::INFINITY)]))
+    {
         let mut x = [1.0; BLOCK];
         x[place] = bad;
         assert!(quantized(kernels, &x)[0].values()[0].is_nan() && kernels.finite_max(&x).is_nan());
@@ -151,7 +164,10 @@ fn row_kernels_match_the_standard_library() {
         for (i, found) in into(len, &|kernels, out| kernels.rms_norm(&x, &gain, 1e-5, out)).into_iter().enumerate() {
             assert_close(found, f64::from(x[i]) / root * f64::from(gain[i]));
         }
-        assert_eq!(agreed(&setups, |kernels| vec![kernels.finite_max(&x)])[0], x.iter().copied().fold(f32::MIN, f32::max));
+        assert_eq!(
+            agreed(&setups, |kernels| vec![kernels.finite_max(&x)])[0],
+            x.iter().copied().fold(f32::MIN, f32::max)
+        );
     }
     let turned = into(4, &|kernels, out| kernels.rotate(&[1.0, 2.0, 3.0, 4.0], &[[0.0, 1.0]], out));
     assert_eq!(turned, [-2.0, 1.0, -4.0, 3.0]);
@@ -164,7 +180,9 @@ fn sums_of_outer_products_are_right() {
         let x = values(&mut rng, rows * width);
         let sum = agreed(&setups, |kernels| {
             let mut sum = vec![0.0; width * width];
-            <[_; 2]>::from(x.split_at(rows / 4 * width)).iter().for_each(|part| kernels.add_gram(part, width, &mut sum));
+            <[_; 2]>::from(x.split_at(rows / 4 * width))
+                .iter()
+                .for_each(|part| kernels.add_gram(part, width, &mut sum));
             sum
         });
         let left = &x[..rows * width.div_ceil(2)];
@@ -186,7 +204,9 @@ fn sums_of_outer_products_are_right() {
 fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
     let (setups, mut rng) = (every_setup(), Rng::with_seed(5));
     // The last scale makes scores of thousands, whose weights underflow.
-    for (heads, group, head_dim, len, scale) in [(1, 1, 2, 1, 1.0), (2, 3, 24, 530, 0.3), (3, 1, 64, 257, 0.1), (1, 7, 16, 290, 900.0)] {
+    for (heads, group, head_dim, len, scale) in
+        [(1, 1, 2, 1, 1.0), (2, 3, 24, 530, 0.3), (3, 1, 64, 257, 0.1), (1, 7, 16, 290, 900.0)]
+    {
         let (width, kv_width) = (heads * group * head_dim, heads * head_dim);
         // Eighths are exact in f16, and so are their products in f32.
         let mut eighths = |len: usize| (0..len).map(|_| f32::from(rng.i8(-16..=16)) / 8.0).collect::<Vec<_>>();
@@ -199,10 +219,17 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
             let stale = vec![f32::NAN; kv_width];
             (0..pages.len() * PAGE_TOKENS).for_each(|position| cache.write(1, &pages, position, &stale, &stale));
             let mut out = vec![f32::NAN; queries.len()];
-            for (index, (queries, out)) in queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width)).enumerate() {
+            for (index, (queries, out)) in queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width)).enumerate()
+            {
                 let (start, len) = (index * chunk, queries.len() / width);
                 for at in start..start + len {
-                    cache.write(1, &pages, at, &keys[at * kv_width..][..kv_width], &values[at * kv_width..][..kv_width]);
+                    cache.write(
+                        1,
+                        &pages,
+                        at,
+                        &keys[at * kv_width..][..kv_width],
+                        &values[at * kv_width..][..kv_width],
+                    );
                 }
                 kernels.attention(&cache, 1, &[Segment { start, len, pages: pages.clone() }], scale, queries, out);
             }
@@ -214,12 +241,14 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
         }
         for (index, (query, found)) in queries.chunks(head_dim).zip(found.chunks(head_dim)).enumerate() {
             let (position, first) = (index / (heads * group), index % (heads * group) / group * head_dim);
-            let score = |key: &[f32]| f64::from(query.iter().zip(&key[first..]).map(|(q, k)| q * k).sum::<f32>() * scale);
+            let score =
+                |key: &[f32]| f64::from(query.iter().zip(&key[first..]).map(|(q, k)| q * k).sum::<f32>() * scale);
             let scores: Vec<_> = keys.chunks(kv_width).take(position + 1).map(score).collect();
             let largest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
             for (dim, &found) in found.iter().enumerate() {
-                let mixed: f64 = weights.iter().zip(values.chunks(kv_width)).map(|(w, v)| w * f64::from(v[first + dim])).sum();
+                let mixed: f64 =
+                    weights.iter().zip(values.chunks(kv_width)).map(|(w, v)| w * f64::from(v[first + dim])).sum();
                 assert!((f64::from(found) - mixed / weights.iter().sum::<f64>()).abs() < 2e-5, "position {position}");
             }
         }
@@ -241,7 +270,8 @@ fn a_searched_scale_beats_the_plain_one_and_blocks_decode_to_their_levels() {
                 assert_eq!(decoded, block.map(|x| scale * grid.nearest(x * scale.recip())));
                 (0..BLOCK).map(|i| importance[i] * (decoded[i] - block[i]).powi(2)).sum::<f32>()
             };
-            let scales: Vec<_> = Isa::available().iter().map(|&isa| grid.searched_scale(isa, &block, &importance)).collect();
+            let scales: Vec<_> =
+                Isa::available().iter().map(|&isa| grid.searched_scale(isa, &block, &importance)).collect();
             assert!(scales.iter().all(|&scale| scale == scales[0]));
             (plain, searched) = (plain + error(grid.plain_scale(&block)), searched + error(scales[0]));
         }
@@ -260,7 +290,11 @@ fn blocks_decode_exactly_as_the_gguf_package_does() {
     for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
         let field = |key: &str| hone_testkit::ids(&expected[format.name()][key]);
         let bytes: Vec<_> = field("bytes").into_iter().map(|byte| byte as u8).collect();
-        assert_eq!(format.decode(&bytes), field("value_bits").into_iter().map(f32::from_bits).collect::<Vec<_>>(), "{format}");
+        assert_eq!(
+            format.decode(&bytes),
+            field("value_bits").into_iter().map(f32::from_bits).collect::<Vec<_>>(),
+            "{format}"
+        );
     }
 }
 

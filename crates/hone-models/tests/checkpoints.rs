@@ -32,7 +32,8 @@ fn assert_refused(path: &Path, cause: &str) {
 fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() {
     let folder = tempfile::tempdir().unwrap();
     let real = Checkpoint::open(REAL_MODEL, &Hub::from_env(), &Quiet).unwrap();
-    for (name, source) in TINY_MODELS.map(|name| (name, tiny(folder.path(), name))).into_iter().chain([("real", real)]) {
+    for (name, source) in TINY_MODELS.map(|name| (name, tiny(folder.path(), name))).into_iter().chain([("real", real)])
+    {
         let copy = Checkpoint::open_path(&copy_as_gguf(&source, folder.path().join("copy.gguf"), |_| ())).unwrap();
         assert!(copy.graph == source.graph && copy.context == source.context, "{name}");
         let expected = fixture(name);
@@ -45,7 +46,8 @@ fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() 
                 assert_eq!(decoded, text, "{name}");
             }
             let turns = expected["conversation"].as_array().unwrap().iter();
-            let turns: Vec<_> = turns.map(|m| Message::new(m["role"].as_str().unwrap(), m["content"].as_str().unwrap())).collect();
+            let turns: Vec<_> =
+                turns.map(|m| Message::new(m["role"].as_str().unwrap(), m["content"].as_str().unwrap())).collect();
             assert_eq!(codec.encode_chat(&turns).unwrap(), ids(&expected["chat_ids"]), "{name}");
             assert_eq!(codec.stop_tokens, if name == "llama3" { vec![0, 2] } else { vec![2] });
         }
@@ -174,10 +176,13 @@ fn no_truncated_or_lying_header_gets_through_or_panics() {
             match rng.u8(..3) {
                 0 => damaged[at] = rng.u8(..),
                 1 => damaged[at] = rng.u8(b'0'..=b'9'),
-                _ => damaged[at..at + 8].copy_from_slice(&[0, 1 << 31, 1 << 62, u64::MAX][rng.usize(..4)].to_le_bytes()),
+                _ => {
+                    damaged[at..at + 8].copy_from_slice(&[0, 1 << 31, 1 << 62, u64::MAX][rng.usize(..4)].to_le_bytes())
+                }
             }
             fs::write(&file, damaged).unwrap();
-            let read_all = |model: Checkpoint| model.graph.weights.iter().try_for_each(|w| model.tensors.read(&w.name).map(drop));
+            let read_all =
+                |model: Checkpoint| model.graph.weights.iter().try_for_each(|w| model.tensors.read(&w.name).map(drop));
             refused += usize::from(Checkpoint::open_path(opened).and_then(read_all).is_err());
         }
         assert!(refused > 750, "only {refused} damaged headers were noticed");

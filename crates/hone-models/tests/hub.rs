@@ -22,21 +22,28 @@ fn respond(models: &Path, request: &str) -> Vec<u8> {
     let words: Vec<_> = request.split(' ').collect();
     let (is_get, parts) = (words[0] == "GET", words[1].split('/').collect::<Vec<_>>());
     let (repo, name) = (parts[2], parts[5]);
-    let head = |status: u16, headers: &str| format!("HTTP/1.1 {status} X\r\nconnection: close\r\n{headers}\r\n").into_bytes();
+    let head =
+        |status: u16, headers: &str| format!("HTTP/1.1 {status} X\r\nconnection: close\r\n{headers}\r\n").into_bytes();
     let empty = |status, header: &str| head(status, &format!("content-length: 0\r\n{header}\r\n"));
     let folder = models.join(if repo == "mamba" { "mamba" } else { "llama" });
     let mut body = match (repo, std::fs::read(folder.join(name))) {
         ("misspelt", _) => return empty(401, "x-error-code: RepoNotFound"),
-        ("gated", _) if !request.contains("authorization: Bearer secret") => return empty(401, "x-error-code: GatedRepo"),
+        ("gated", _) if !request.contains("authorization: Bearer secret") => {
+            return empty(401, "x-error-code: GatedRepo");
+        }
         ("renamed", _) => return empty(307, &format!("location: {}", words[1].replace("renamed", "plain"))),
         (_, Err(_)) => return empty(404, "x-error-code: EntryNotFound"),
         (_, Ok(body)) => body,
     };
     let (etag, is_weights) = (Sha256::of(&body), name.ends_with(".safetensors"));
     if is_weights && parts[1] != "store" {
-        let described = format!("x-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {}", body.len());
+        let described =
+            format!("x-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {}", body.len());
         let host = request.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
-        return empty(302, &format!("{described}\r\nlocation: http://{host}{}", words[1].replace("/owner/", "/store/")));
+        return empty(
+            302,
+            &format!("{described}\r\nlocation: http://{host}{}", words[1].replace("/owner/", "/store/")),
+        );
     }
     let from = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     body.drain(..from.unwrap_or(0));
@@ -71,7 +78,11 @@ impl MockHub {
                 }
             }
         });
-        Self { hub: Hub { endpoint, token: None, cache: folder.path().join("cache"), offline: false }, requests, _folder: folder }
+        Self {
+            hub: Hub { endpoint, token: None, cache: folder.path().join("cache"), offline: false },
+            requests,
+            _folder: folder,
+        }
     }
 
     fn open(&self, repo: &str) -> Result<Checkpoint, String> {

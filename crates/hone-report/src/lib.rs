@@ -33,11 +33,21 @@ pub struct Report {
 pub struct Metric {
     pub label: String,
     pub unit: Unit,
-    /// `None` where it was not measured, or where the metric compares the two models.
+    /// `None` where it could not be measured.
+    #[serde(serialize_with = "whole_as_integer")]
     pub before: Option<f64>,
+    #[serde(serialize_with = "whole_as_integer")]
     pub after: f64,
     /// Of `after`.
     pub standard_error: Option<f64>,
+}
+
+/// So that a count, such as bytes, can be read into an integer.
+fn whole_as_integer<S: serde::Serializer>(value: &(impl Into<Option<f64>> + Copy), out: S) -> Result<S::Ok, S::Error> {
+    match (*value).into() {
+        Some(value) if value as i64 as f64 == value => out.serialize_i64(value as i64),
+        other => other.serialize(out),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

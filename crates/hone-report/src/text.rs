@@ -8,7 +8,10 @@ pub(crate) const METRIC_HEADINGS: [&str; 4] = ["", "before", "after", "change"];
 
 /// `value` to `digits` significant digits, keeping every digit before the point.
 pub fn number(value: f64, digits: i32) -> String {
-    let magnitude = if value == 0.0 { digits - 1 } else { value.abs().log10().floor() as i32 };
+    // The exponent is read after rounding, which may carry into the next power of ten.
+    let scientific = format!("{value:.*e}", digits as usize - 1);
+    let exponent = scientific.split_once('e').and_then(|(_, exponent)| exponent.parse().ok());
+    let magnitude = exponent.filter(|_| value != 0.0).unwrap_or(digits - 1);
     format!("{value:.*}", (digits - 1 - magnitude).clamp(0, 9) as usize)
 }
 
@@ -53,5 +56,16 @@ impl Report {
         let notes = self.notes.iter().map(|note| format!("Note: {note}"));
         let sentences: Vec<_> = self.method.iter().cloned().chain(notes).collect();
         format!("{}\n\n{}\n{}\n", self.title, table(METRIC_HEADINGS, 1, &rows), sentences.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::number;
+
+    #[test]
+    fn numbers_keep_their_significant_digits() {
+        let shown = [0.0, 0.038_249, 0.999_99, -19.974, 12_345.6].map(|value| number(value, 3));
+        assert_eq!(shown, ["0", "0.0382", "1.00", "-20.0", "12346"]);
     }
 }

@@ -121,10 +121,12 @@ impl TinyModel {
 
 fn random_tensors(config: &Value) -> Vec<(String, Vec<usize>, Vec<f32>)> {
     let size = |key: &str| config[key].as_u64().map(|size| size as usize);
-    let [width, inner, heads] = ["hidden_size", "intermediate_size", "num_attention_heads"].map(|key| size(key).unwrap());
+    let [width, inner, heads] =
+        ["hidden_size", "intermediate_size", "num_attention_heads"].map(|key| size(key).unwrap());
     let head_dim = size("head_dim").unwrap_or(width / heads);
     let (queries, keys) = (heads * head_dim, size("num_key_value_heads").unwrap_or(heads) * head_dim);
-    let mut shapes = vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, width]), ("model.norm".into(), vec![width])];
+    let mut shapes =
+        vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, width]), ("model.norm".into(), vec![width])];
     if config["tie_word_embeddings"] != true {
         shapes.push(("lm_head".into(), vec![VOCABULARY, width]));
     }

@@ -22,7 +22,8 @@ const MERGES: [&str; 14] =
 
 fn bpe(specials: [&str; 3], alphabet: Vec<String>, space: &str, more_merges: &[&str]) -> Value {
     let merges: Vec<_> = MERGES.iter().chain(more_merges).map(|merge| merge.replace('_', space)).collect();
-    let tokens = specials.map(String::from).into_iter().chain(alphabet).chain(merges.iter().map(|m| m.replace(' ', "")));
+    let tokens =
+        specials.map(String::from).into_iter().chain(alphabet).chain(merges.iter().map(|m| m.replace(' ', "")));
     let vocab: Map<_, _> = tokens.enumerate().map(|(id, token)| (token, json!(id))).collect();
     let added = specials.iter().enumerate().map(|(id, content)| {
         json!({"id": id, "content": content, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false, "special": true})
@@ -35,7 +36,8 @@ fn byte_level(use_regex: bool) -> Value {
 }
 
 fn byte_level_bpe(specials: [&str; 3], first_split: Value, use_regex: bool) -> Value {
-    let alphabet = (0x21..=0x7e).chain(0xa1..=0xac).chain(0xae..=0x143).map(|code| char::from_u32(code).unwrap().into());
+    let alphabet =
+        (0x21..=0x7e).chain(0xa1..=0xac).chain(0xae..=0x143).map(|code| char::from_u32(code).unwrap().into());
     let mut tokenizer = bpe(specials, alphabet.collect(), "Ġ", &["1 2", "12 3", "3 4", "_ _"]);
     tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [first_split, byte_level(use_regex)]});
     tokenizer["decoder"] = byte_level(true);
@@ -43,7 +45,8 @@ fn byte_level_bpe(specials: [&str; 3], first_split: Value, use_regex: bool) -> V
 }
 
 fn leading(token: &str) -> Value {
-    let (start, text) = (json!({"SpecialToken": {"id": token, "type_id": 0}}), |id| json!({"Sequence": {"id": id, "type_id": 0}}));
+    let (start, text) =
+        (json!({"SpecialToken": {"id": token, "type_id": 0}}), |id| json!({"Sequence": {"id": id, "type_id": 0}}));
     json!({
         "type": "TemplateProcessing", "single": [start, text("A")], "pair": [start, text("A"), text("B")],
         "special_tokens": {token: {"id": token, "ids": [1], "tokens": [token]}},
@@ -77,8 +80,10 @@ pub(crate) fn pieces() -> (Value, Value) {
     let strip = json!({"type": "Strip", "content": " ", "start": 1, "stop": 0});
     tokenizer["model"]["byte_fallback"] = json!(true);
     tokenizer["model"]["unk_token"] = json!(specials[0]);
-    tokenizer["normalizer"] = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]});
-    tokenizer["decoder"] = json!({"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]});
+    tokenizer["normalizer"] =
+        json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]});
+    tokenizer["decoder"] =
+        json!({"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]});
     tokenizer["post_processor"] = leading(specials[1]);
     (tokenizer, config(specials, INSTRUCTIONS))
 }

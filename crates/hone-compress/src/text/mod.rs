@@ -60,6 +60,10 @@ impl GivenTexts {
         Ok(Self { calibration, held_out, files })
     }
 
+    pub(crate) fn calibration_tokens(&self, settings: &Settings) -> usize {
+        self.calibration.as_ref().map_or(settings.calibration_tokens, Text::tokens)
+    }
+
     pub(crate) fn is_complete(&self) -> bool {
         self.calibration.is_some() && self.held_out.is_some()
     }

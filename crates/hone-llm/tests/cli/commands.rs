@@ -47,7 +47,8 @@ fn chat_streams_the_same_reply_for_a_seed_and_remembers_turns() {
 #[test]
 fn every_instruction_set_gives_the_same_reply() {
     let scratch = Scratch::new();
-    let with = |isa| scratch.command("chat model hello --max-tokens 30 --seed 1").env("HONE_ISA", isa).output().unwrap();
+    let with =
+        |isa| scratch.command("chat model hello --max-tokens 30 --seed 1").env("HONE_ISA", isa).output().unwrap();
     assert!(with("scalar").status.success() && with("scalar").stdout == with("").stdout);
     assert!(String::from_utf8(with("mmx").stderr).unwrap().contains("HONE_ISA=mmx is not available"));
 }

@@ -12,7 +12,8 @@ fn kl(report: &Value) -> f64 {
 #[test]
 fn calibration_lowers_the_loss_and_so_do_more_bits() {
     let scratch = Scratch::new();
-    let [rtn, ptq, gptq] = ["rtn", "ptq", "gptq"].map(|method| kl(&scratch.json(&format!("{JOB} --type q4_0 --method {method}"))));
+    let [rtn, ptq, gptq] =
+        ["rtn", "ptq", "gptq"].map(|method| kl(&scratch.json(&format!("{JOB} --type q4_0 --method {method}"))));
     assert!(gptq < 0.8 * ptq && ptq < rtn, "{gptq} {ptq} {rtn}");
     assert!(kl(&scratch.json(&format!("{JOB} --type Q8_0"))) < gptq / 10.0);
 }
@@ -22,7 +23,10 @@ fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     let scratch = Scratch::new();
     let report = scratch.json("optimize model --calibration-tokens 3000");
     let name = "model-iq4_nl.gguf";
-    assert_eq!(scratch.files(), ["model", name, &format!("{name}.report.html"), &format!("{name}.report.json"), "text.txt"]);
+    assert_eq!(
+        scratch.files(),
+        ["model", name, &format!("{name}.report.html"), &format!("{name}.report.json"), "text.txt"]
+    );
     assert_eq!(serde_json::from_slice::<Value>(&scratch.read(&format!("{name}.report.json"))).unwrap(), report);
     assert_eq!(report["metrics"]["bytes"]["after"], scratch.read(name).len());
     assert_eq!(report["provenance"]["output"]["sha256"], hone_io::Sha256::of(&scratch.read(name)));
@@ -57,7 +61,10 @@ fn the_report_owns_up_to_what_limits_it() {
     scratch.write("repeats.txt", prose(300, 2).repeat(20));
     assert!(notes("optimize model --calibration repeats.txt").contains("also occurs in the calibration text"));
     let plain = notes(&format!("{JOB} --type q8_0 -o q8.gguf"));
-    assert!(plain.contains("3 matrices, such as blk.0.ffn_down.weight, were not quantized") && !plain.contains("also occurs"));
+    assert!(
+        plain.contains("3 matrices, such as blk.0.ffn_down.weight, were not quantized")
+            && !plain.contains("also occurs")
+    );
     assert!(notes("optimize q8.gguf --method rtn --held-out text.txt").contains("already quantized"));
     scratch.assert_refused("optimize q8.gguf --type q8_0", 1, "would not shrink");
 }
@@ -74,7 +81,12 @@ fn markup_in_a_name_stays_text_on_the_page() {
 #[test]
 fn bad_inputs_and_idle_options_are_refused_before_anything_is_written() {
     let scratch = Scratch::new();
-    for (contents, cause) in [("", "is empty"), ("\u{feff} \r\n", "is empty"), ("a few words", "too short"), ("a\0\0\0b\0\0\0\0", "not plain text")] {
+    for (contents, cause) in [
+        ("", "is empty"),
+        ("\u{feff} \r\n", "is empty"),
+        ("a few words", "too short"),
+        ("a\0\0\0b\0\0\0\0", "not plain text"),
+    ] {
         scratch.write("bad.txt", contents);
         scratch.assert_refused("optimize model --calibration bad.txt", 1, cause);
     }
@@ -101,7 +113,8 @@ fn a_killed_job_resumes_to_the_same_file() {
     scratch.run(&format!("{JOB} -o whole.gguf"));
     let job = format!("{JOB} -o out.gguf --threads 1");
     // The scalar kernels give the same bits slowly, which leaves time to strike between two blocks.
-    let mut child = scratch.command(&job).env("HONE_ISA", "scalar").stderr(std::process::Stdio::null()).spawn().unwrap();
+    let mut child =
+        scratch.command(&job).env("HONE_ISA", "scalar").stderr(std::process::Stdio::null()).spawn().unwrap();
     while !scratch.path("out.gguf.work/block-1.piece").exists() {
         assert!(child.try_wait().unwrap().is_none(), "the job ended before it could be killed");
         std::thread::sleep(std::time::Duration::from_millis(1));
