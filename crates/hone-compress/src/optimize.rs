@@ -100,6 +100,11 @@ fn check_output(source: &Checkpoint, settings: &Settings) -> Result<()> {
             return refuse(path, "the output must be an ordinary file, such as model.gguf");
         }
     }
+    let is_named_gguf = settings.output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    let has_contents = settings.output.metadata().is_ok_and(|metadata| metadata.len() > 0);
+    if has_contents && !is_named_gguf && Report::read_beside(&settings.output).is_err() {
+        return refuse(&settings.output, "this file is not a model, and is not overwritten; choose another output");
+    }
     Ok(())
 }
 
@@ -143,16 +148,12 @@ impl Job<'_> {
         settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
     }
 
-    fn machine(&self) -> String {
-        format!("{}, {}", machine::cpu_name(), self.resources.device.describe())
-    }
-
     /// The report of an earlier run of this very job, if its output is still intact.
     fn finished_report(&self) -> Option<Report> {
         let output = &self.settings.output;
         Report::read_beside(output).ok().filter(|Report { provenance: old, .. }| {
             (&old.hone_version[..], &old.inputs, old.seed) == (VERSION, &self.inputs, self.settings.seed)
-                && (&old.settings, &old.machine) == (&self.recorded_settings(), &self.machine())
+                && old.settings == self.recorded_settings()
                 && Report::paths(output).iter().all(|path| path.exists())
                 && FileRecord::of(output).is_ok_and(|record| record == old.output)
         })
@@ -173,9 +174,11 @@ impl Job<'_> {
 
     fn run(&self, given: GivenTexts, work: &WorkFolder) -> Result<Report> {
         let Self { source, settings, resources, .. } = *self;
+        let mut notes = self.input_notes();
+        notes.iter().for_each(|note| tracing::warn!("{note}"));
         let texts = given.complete(source, settings, work, resources)?;
         let quantizer = Quantizer { source, target: &self.target, method: settings.method, work, resources };
-        let mut notes = self.format_notes();
+
         notes.extend(quantizer.run(&texts.calibration.windows)?);
 
         let draft = work.path().join("draft.gguf");
@@ -184,7 +187,7 @@ impl Job<'_> {
         let provenance = Provenance {
             hone_version: VERSION.into(),
             created: hone_report::now(),
-            machine: self.machine(),
+            machine: format!("{}, {}", machine::cpu_name(), resources.device.describe()),
             parent_model: source.name.clone(),
             parent_revision: source.revision.clone(),
             seed: settings.seed,
@@ -203,7 +206,7 @@ impl Job<'_> {
         Ok(report)
     }
 
-    fn format_notes(&self) -> Vec<String> {
+    fn input_notes(&self) -> Vec<String> {
         let is_float_matrix = |w: &&WeightInfo| matches!(w.shape, Shape::Matrix { .. }) && w.format.is_float();
         let kept: Vec<_> = self.target.weights.iter().filter(is_float_matrix).collect();
         let unfit = kept.first().map(|first| {
@@ -217,6 +220,13 @@ impl Job<'_> {
             self.source.graph.weights.iter().any(|weight| !weight.format.is_float()).then(|| {
                 "The source was already quantized. The loss shown comes on top of what it had lost.".to_owned()
             });
-        unfit.into_iter().chain(requantized).collect()
+        let structured = self.settings.calibration.iter().chain(&self.settings.held_out).filter(|path| {
+            let extension = path.extension().unwrap_or_default();
+            ["json", "jsonl", "csv", "tsv"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+        });
+        let structured = structured.map(|path| {
+            format!("{} was read as plain text, with its keys, quotes and escapes.", FileRecord::name_of(path))
+        });
+        unfit.into_iter().chain(requantized).chain(structured).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvType, Plan, Program, WeightInfo};
+use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvShape, KvType, Plan, Program, WeightInfo};
 use hone_io::machine;
 use hone_models::Checkpoint;
 
@@ -20,7 +20,8 @@ pub struct Model {
     program: Box<dyn Program>,
     cache: Cache,
     outputs: Vec<Buffer>,
-    kv_bytes_per_token: usize,
+    kv_type: KvType,
+    cache_layers: Vec<KvShape>,
     vocabulary: usize,
 }
 
@@ -52,7 +53,8 @@ impl Model {
             device: Arc::clone(device),
             cache: device.cache(options.kv_type, &graph.cache_layers),
             outputs: graph.outputs.iter().map(|_| device.zeros(0)).collect::<Result<_, _>>()?,
-            kv_bytes_per_token: graph.kv_bytes_per_token(options.kv_type),
+            kv_type: options.kv_type,
+            cache_layers: graph.cache_layers.clone(),
             vocabulary: graph.value(graph.outputs[0]).width,
             program: device.program(plan, weights.into_iter().map(|(_, weight)| weight).collect())?,
         })
@@ -63,7 +65,12 @@ impl Model {
     }
 
     pub fn kv_bytes_per_token(&self) -> usize {
-        self.kv_bytes_per_token
+        self.cache_layers.iter().map(|layer| layer.bytes_per_token(self.kv_type)).sum()
+    }
+
+    /// Gives the memory of every KV page back.
+    pub fn clear_cache(&mut self) {
+        self.cache = self.device.cache(self.kv_type, &self.cache_layers);
     }
 
     /// The width of the first output, which for a whole model is its logits.

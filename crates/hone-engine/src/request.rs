@@ -36,7 +36,7 @@ impl Request {
             && self.stop.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len()));
         for (holds, name, rule) in [
             (temperature >= 0.0 && temperature.is_finite(), "temperature", "zero or more".to_owned()),
-            (top_p > 0.0 && top_p <= 1.0, "top_p", "above 0 and at most 1".to_owned()),
+            ((0.0..=1.0).contains(&top_p), "top_p", "from 0 to 1".to_owned()),
             (self.max_tokens != Some(0), "max_tokens", "at least 1".to_owned()),
             (stops_fit, "stop", format!("at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_BYTES} bytes")),
         ] {

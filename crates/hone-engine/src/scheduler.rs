@@ -56,7 +56,7 @@ impl Sequence {
 }
 
 /// A request starts only when the most pages it could need are unpromised, so it never runs out. It takes them one
-/// by one as it grows, so memory follows what is really used.
+/// by one as it grows, and an idle scheduler holds none, so memory follows what is really used.
 pub struct Scheduler {
     model: Model,
     codec: Arc<Codec>,
@@ -84,6 +84,10 @@ impl Scheduler {
 
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
     }
 
     pub fn pages_in_use(&self) -> usize {
@@ -121,6 +125,10 @@ impl Scheduler {
             self.fail_running(&error);
         }
         self.release_ended();
+        if self.is_idle() {
+            (self.free_pages, self.pages_made) = (Vec::new(), 0);
+            self.model.clear_cache();
+        }
     }
 
     pub(crate) fn fail_running(&mut self, error: &Error) {

@@ -117,7 +117,7 @@ fn alone(scheduler: &mut Scheduler, request: Request) -> Vec<Event> {
 }
 
 #[test]
-fn every_reply_is_the_one_it_gets_alone_under_any_load_and_all_pages_come_back() {
+fn every_reply_is_the_one_it_gets_alone_under_any_load_and_no_page_leaks() {
     let ((checkpoint, _folder), mut rng) = (open(&TinyModel::named("smol")), Rng::with_seed(2));
     let mut quiet = scheduler(&checkpoint, 1, 256, 1, 6);
     for _ in 0..8 {
@@ -142,9 +142,8 @@ fn every_reply_is_the_one_it_gets_alone_under_any_load_and_all_pages_come_back()
                 clients[rng.usize(..clients.len())].2.store(true, Ordering::Relaxed);
             }
             busy.step();
-            assert!(busy.pages_in_use() <= kv_pages);
+            assert!(busy.pages_in_use() <= kv_pages.min(6 * busy.running()));
         }
-        assert_eq!(busy.pages_in_use(), 0);
         for (request, events, gone) in clients {
             let (found, expected) = (events.try_iter().collect::<Vec<_>>(), alone(&mut quiet, request));
             assert!(matches!(expected.last(), Some(Event::Finished(_))));
@@ -169,7 +168,12 @@ fn a_long_prompt_does_not_stall_a_stream_and_a_departed_client_stops_costing() {
 }
 
 #[test]
-fn a_request_whose_activations_overflow_fails_alone() {
+fn a_request_whose_activations_become_nan_fails_alone() {
+    // The other request runs beside it, or after it on the same page.
+    [2, 1].into_iter().for_each(fail_one_of_two_requests);
+}
+
+fn fail_one_of_two_requests(running: usize) {
     let mut model = TinyModel::named("llama3");
     model.tensor("model.embed_tokens.weight")[299 * 64..].fill(0.0);
     // With no epsilon, the norm of that all-zero embedding divides zero by zero.
@@ -180,7 +184,7 @@ fn a_request_whose_activations_overflow_fails_alone() {
         }
     }
     let model = Model::load(&checkpoint, &(Arc::new(Cpu::new(1).unwrap()) as _), LoadOptions::default()).unwrap();
-    let limits = Limits::for_model(&model, 64);
+    let limits = Limits { running, ..Limits::for_model(&model, 64) };
     let mut scheduler = Scheduler::new(model, checkpoint.codec, limits);
     let request = |prompt| Request { max_tokens: Some(3), ..Request::new(prompt, Sampling::GREEDY) };
     let expected = alone(&mut scheduler, request(vec![5, 6]));
@@ -189,5 +193,4 @@ fn a_request_whose_activations_overflow_fails_alone() {
     scheduler.submit(request(vec![299; 20]), Box::new(sender)).unwrap();
     assert_eq!(alone(&mut scheduler, request(vec![5, 6])), expected);
     assert!(matches!(events.recv().unwrap(), Event::Failed(problem) if problem.contains("NaN")));
-    assert_eq!(alone(&mut scheduler, request(vec![5, 6])), expected, "its pages must not poison their next user");
 }

@@ -31,7 +31,7 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path, limit: u64) -> Res
 pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
     let (encoding, body) = match Encoding::for_bom(bytes) {
         Some((encoding, mark)) => (encoding, &bytes[mark..]),
-        None => (guess_encoding(bytes), bytes),
+        None => (guess_encoding(bytes)?, bytes),
     };
     let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(body) else {
         let lossy = encoding.decode_without_bom_handling(body).0;
@@ -46,13 +46,13 @@ pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.to_owned() })
 }
 
-fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
+fn guess_encoding(bytes: &[u8]) -> Result<&'static Encoding, String> {
     // UTF-16 without a mark shows in the zero high bytes of spaces and Latin letters.
     let start = &bytes[..bytes.len().min(4096)];
     let zeros = |offset: usize| start.iter().skip(offset).step_by(2).filter(|&&byte| byte == 0).count();
     match (zeros(0), zeros(1)) {
-        (even, odd) if odd > start.len() / 16 && odd > 8 * even => return UTF_16LE,
-        (even, odd) if even > start.len() / 16 && even > 8 * odd => return UTF_16BE,
+        (even, odd) if odd > start.len() / 16 && odd > 8 * even => return Ok(UTF_16LE),
+        (even, odd) if even > start.len() / 16 && even > 8 * odd => return Ok(UTF_16BE),
         _ => {}
     }
     // Windows-1252 seldom forms a valid multi-byte sequence, so a file with more of those than faults is damaged UTF-8.
@@ -61,5 +61,14 @@ fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
         sequences += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
         faults += usize::from(!chunk.invalid().is_empty());
     }
-    if faults > sequences { WINDOWS_1252 } else { UTF_8 }
+    if faults <= sequences {
+        return Ok(UTF_8);
+    }
+    // Accents stand alone among ASCII letters. Other scripts' code pages put their high bytes in runs.
+    let in_runs = bytes.windows(2).filter(|pair| !pair[0].is_ascii() && !pair[1].is_ascii()).count();
+    if in_runs > 3 && 4 * in_runs > bytes.iter().filter(|byte| !byte.is_ascii()).count() {
+        return Err("it is not UTF-8, UTF-16 or Windows-1252; save the file as UTF-8".to_owned());
+    }
+    tracing::warn!("a text is not UTF-8, and is read as Windows-1252");
+    Ok(WINDOWS_1252)
 }

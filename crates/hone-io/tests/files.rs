@@ -34,6 +34,11 @@ fn damaged_binary_and_oversized_files_are_refused() {
     let damaged = ["é日本\nsecond ".as_bytes(), b"\xe6\x97 end"].concat();
     assert!(decode_text(&damaged).unwrap_err().contains("line 2 is not valid UTF-8"));
     assert!(decode_text(b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03abc").unwrap_err().contains("not plain text"));
+    for (encoding, text) in
+        [(encoding_rs::WINDOWS_1251, "Добрый день, мир"), (encoding_rs::SHIFT_JIS, "これは日本語の文章です")]
+    {
+        assert!(decode_text(&encoding.encode(text).0).unwrap_err().contains("save the file as UTF-8"));
+    }
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "12345").unwrap();
     assert_eq!(read_text(file.path(), 5).unwrap(), "12345");

@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use hone_io::{read_json, read_text};
 use serde_json::Value as Json;
 
-use crate::checkpoint::{ADD_BOS_KEY, BOS_KEY, Parts, STOP_KEYS, STOP_LIST_KEY, TEMPLATE_KEY};
+use crate::checkpoint::Parts;
+use crate::codec::{ADD_BOS_KEY, BOS_KEY, STOP_KEYS, STOP_LIST_KEY, TEMPLATE_KEY};
 use crate::family::{Config, Family};
 use crate::gguf::Metadata;
 use crate::hub::Snapshot;
@@ -60,6 +61,15 @@ impl Reader<'_> {
         }
     }
 
+    /// Away from the hub, a file that is not in the cache may yet exist.
+    fn warn_if_unknown(&self, name: &str) {
+        if matches!(self.folder, Folder::Hub(snapshot) if snapshot.is_unknown(name)) {
+            tracing::warn!(
+                "{name} is not in the cache; if the model has one, its chat template or stop tokens may be missing"
+            );
+        }
+    }
+
     fn optional_json(&mut self, name: &str) -> Result<Json> {
         Ok(self.optional(name)?.map(|path| read_json(&path, MAX_TEXT_BYTES)).transpose()?.unwrap_or_default())
     }
@@ -68,6 +78,7 @@ impl Reader<'_> {
         let settings = self.optional_json("tokenizer_config.json")?;
         let special_tokens = self.optional_json("special_tokens_map.json")?;
         let generation = self.optional_json("generation_config.json")?;
+        ["tokenizer_config.json", "generation_config.json"].iter().for_each(|name| self.warn_if_unknown(name));
         let named = |key: &str| {
             let mut entries = [&settings[key], &special_tokens[key]].into_iter();
             tokenizer.token_id(entries.find_map(|entry| entry.as_str().or(entry["content"].as_str()))?)
@@ -98,8 +109,9 @@ impl Reader<'_> {
         let listed =
             settings["chat_template"].as_array().into_iter().flatten().find(|entry| entry["name"] == "default");
         let inline = listed.map_or(&settings["chat_template"], |entry| &entry["template"]).as_str();
-        if let Some(template) = own_file.as_deref().or(inline) {
-            metadata.set(TEMPLATE_KEY, template);
+        match own_file.as_deref().or(inline) {
+            Some(template) => metadata.set(TEMPLATE_KEY, template),
+            None => self.warn_if_unknown("chat_template.jinja"),
         }
         Ok(())
     }

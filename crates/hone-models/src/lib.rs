@@ -5,6 +5,7 @@
 
 mod chat;
 mod checkpoint;
+mod codec;
 mod family;
 mod folder;
 pub mod gguf;
@@ -14,7 +15,8 @@ mod tensors;
 mod tokenizer;
 
 pub use chat::{ChatTemplate, Message};
-pub use checkpoint::{Checkpoint, Codec};
+pub use checkpoint::Checkpoint;
+pub use codec::Codec;
 pub use hub::{Hub, HubError};
 pub use tensors::Tensors;
 pub use tokenizer::{TextStream, Tokenizer};
@@ -37,6 +39,8 @@ pub enum Error {
     NotFinite(String),
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
+    #[error("the prompt has more than {counted} tokens, but the context holds {context}; shorten the prompt")]
+    PromptTooLong { counted: usize, context: usize },
     #[error("this model has no chat template, so it can only complete plain text")]
     NoChatTemplate,
     #[error("the model's chat template failed: {0}")]

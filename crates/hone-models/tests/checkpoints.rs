@@ -55,6 +55,25 @@ fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() 
 }
 
 #[test]
+fn a_gguf_copy_keeps_the_rule_for_leading_spaces_or_is_refused() {
+    let (folder, mut model) = (tempfile::tempdir().unwrap(), TinyModel::named("llama2"));
+    model.tokenizer["normalizer"].take();
+    let mut encodings = Vec::new();
+    for scheme in ["first", "always", "never"] {
+        model.tokenizer["pre_tokenizer"] =
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        let source = Checkpoint::open_path(&model.write(folder.path(), "model")).unwrap();
+        let copy = Checkpoint::open_path(&copy_as_gguf(&source, folder.path().join("copy.gguf"), |_| ())).unwrap();
+        let [expected, found] = [source, copy].map(|model| model.codec.encode_prompt("cat</s>cat</s> cat").unwrap());
+        assert!(found == expected && !encodings.contains(&found), "{scheme}");
+        encodings.push(found);
+    }
+    model.tokenizer["added_tokens"][2]["rstrip"] = json!(true);
+    let error = Checkpoint::open_path(&model.write(folder.path(), "model")).unwrap().gguf_metadata().unwrap_err();
+    assert!(error.to_string().contains("GGUF cannot express"));
+}
+
+#[test]
 fn any_bytes_stream_as_their_lossy_decoding() {
     let mut rng = fastrand::Rng::with_seed(1);
     let alphabet = "a é語🙂".as_bytes();
@@ -100,6 +119,7 @@ fn unsupported_and_inconsistent_configs_are_refused_by_name() {
         ("model_type", json!("mamba"), "architecture \"mamba\""),
         ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
         ("attention_bias", json!(true), "attention_bias"),
+        ("sliding_window", json!(16), "sliding_window"),
         ("hidden_act", json!("gelu"), "gelu"),
         ("rope_scaling", json!({"type": "yarn", "factor": 4}), "yarn"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),

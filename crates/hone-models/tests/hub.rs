@@ -25,12 +25,16 @@ fn respond(models: &Path, request: &str) -> Vec<u8> {
     let head =
         |status: u16, headers: &str| format!("HTTP/1.1 {status} X\r\nconnection: close\r\n{headers}\r\n").into_bytes();
     let empty = |status, header: &str| head(status, &format!("content-length: 0\r\n{header}\r\n"));
+    let is_updated = models.join("updated").exists();
+    let commit = if is_updated { "fedcba" } else { COMMIT };
     let folder = models.join(if repo == "mamba" { "mamba" } else { "llama" });
     let mut body = match (repo, std::fs::read(folder.join(name))) {
         ("misspelt", _) => return empty(401, "x-error-code: RepoNotFound"),
         ("gated", _) if !request.contains("authorization: Bearer secret") => {
             return empty(401, "x-error-code: GatedRepo");
         }
+        ("busy", _) => return empty(429, "retry-after: 1"),
+        (_, _) if is_updated && name.starts_with("model-00002") => return empty(503, "retry-after: 1"),
         ("renamed", _) => return empty(307, &format!("location: {}", words[1].replace("renamed", "plain"))),
         (_, Err(_)) => return empty(404, "x-error-code: EntryNotFound"),
         (_, Ok(body)) => body,
@@ -38,7 +42,7 @@ fn respond(models: &Path, request: &str) -> Vec<u8> {
     let (etag, is_weights) = (Sha256::of(&body), name.ends_with(".safetensors"));
     if is_weights && parts[1] != "store" {
         let described =
-            format!("x-repo-commit: {COMMIT}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {}", body.len());
+            format!("x-repo-commit: {commit}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {}", body.len());
         let host = request.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
         return empty(
             302,
@@ -47,7 +51,7 @@ fn respond(models: &Path, request: &str) -> Vec<u8> {
     }
     let from = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     body.drain(..from.unwrap_or(0));
-    let headers = format!("x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\ncontent-length: {}\r\n", &etag[..40], body.len());
+    let headers = format!("x-repo-commit: {commit}\r\netag: \"{}\"\r\ncontent-length: {}\r\n", &etag[..40], body.len());
     match repo {
         _ if !is_get => body.clear(),
         "flaky" if is_weights => body.truncate(30_000),
@@ -127,6 +131,7 @@ fn refusals_name_their_remedy_and_leave_no_files() {
     let mut mock = MockHub::start();
     mock.assert_refused("misspelt", "check the spelling");
     mock.assert_refused("gated", "accept its terms");
+    mock.assert_refused("busy", "try again later");
     assert!(!mock.hub.cache.exists());
     mock.hub.token = Some("secret".into());
     mock.open("gated").unwrap();
@@ -148,4 +153,14 @@ fn a_broken_download_resumes_and_a_corrupt_one_is_thrown_away() {
     mock.assert_refused("corrupt", "checksum");
     let blobs = std::fs::read_dir(mock.hub.cache.join("models--owner--corrupt/blobs")).unwrap();
     assert!(blobs.map(Result::unwrap).all(|blob| blob.metadata().unwrap().len() < 30_000));
+}
+
+#[test]
+fn an_update_that_breaks_off_leaves_the_old_copy_in_use() {
+    let mut mock = MockHub::start();
+    mock.open("plain").unwrap();
+    std::fs::write(mock.hub.cache.with_file_name("updated"), "").unwrap();
+    mock.assert_refused("plain", "HTTP 503");
+    mock.hub.offline = true;
+    assert_eq!(mock.open("plain").unwrap().revision.as_deref(), Some(COMMIT));
 }

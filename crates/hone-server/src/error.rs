@@ -36,7 +36,8 @@ impl ApiError {
     pub(crate) fn from_engine(error: hone_engine::Error, prompt_field: &str) -> Self {
         match &error {
             hone_engine::Error::Request(RequestError::Setting { name, .. }) => Self::invalid(name, &error),
-            hone_engine::Error::Request(RequestError::PromptTooLong { .. } | RequestError::ReplyTooLong { .. }) => {
+            hone_engine::Error::Request(RequestError::PromptTooLong { .. } | RequestError::ReplyTooLong { .. })
+            | hone_engine::Error::Model(hone_models::Error::PromptTooLong { .. }) => {
                 Self { code: Some("context_length_exceeded"), ..Self::invalid(prompt_field, &error) }
             }
             hone_engine::Error::Request(_) | hone_engine::Error::Model(_) => Self::invalid(prompt_field, &error),

@@ -15,7 +15,7 @@ use crate::error::ApiError;
 /// OpenAI's default, for `/v1/completions` only.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
-/// Fields of OpenAI's and vLLM's that would change the reply, with the values, as JSON, at which they do not.
+/// Fields of OpenAI's, vLLM's and llama.cpp's that would change the reply, with the values, as JSON, at which they do not.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("n", &["1"]),
     ("best_of", &["1"]),
@@ -25,10 +25,10 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("top_logprobs", &["0"]),
     ("prompt_logprobs", &[]),
     ("logit_bias", &["{}"]),
-    ("presence_penalty", &["0", "0.0"]),
-    ("frequency_penalty", &["0", "0.0"]),
-    ("repetition_penalty", &["1", "1.0"]),
-    ("min_p", &["0", "0.0"]),
+    ("presence_penalty", &["0"]),
+    ("frequency_penalty", &["0"]),
+    ("repetition_penalty", &["1"]),
+    ("min_p", &["0"]),
     ("min_tokens", &["0"]),
     ("stop_token_ids", &["[]"]),
     ("use_beam_search", &["false"]),
@@ -53,6 +53,13 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("store", &["false"]),
+    ("web_search_options", &[]),
+    ("grammar", &["\"\""]),
+    ("json_schema", &[]),
+    ("repeat_penalty", &["1"]),
+    ("typical_p", &["1"]),
+    ("mirostat", &["0"]),
+    ("n_predict", &["-1"]),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,7 +105,7 @@ impl Fields {
 
     pub(crate) fn parse(mut self, route: Route, codec: &Codec, unknown: &UnknownFields) -> Result<Parsed, ApiError> {
         for (name, neutral) in UNSUPPORTED {
-            if self.0.remove(*name).is_some_and(|value| !neutral.contains(&&value.to_string()[..])) {
+            if self.0.remove(*name).is_some_and(|value| !neutral.contains(&value.to_string().trim_end_matches(".0"))) {
                 return Err(ApiError::invalid(name, format!("{name} is not supported by this server")));
             }
         }
@@ -120,9 +127,12 @@ impl Fields {
         let prompt = self.0.remove(field).ok_or_else(|| ApiError::invalid(field, format!("{field} is required")))?;
         let (prompt, max_tokens) = match route {
             Route::Completions => (prompt_tokens(prompt, codec)?, max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS))),
-            Route::Chat => {
-                (codec.encode_chat(&messages(&prompt)?).map_err(|e| ApiError::invalid(field, e))?, max_tokens)
-            }
+            Route::Chat => (
+                codec
+                    .encode_chat(&messages(&prompt, unknown)?)
+                    .map_err(|error| ApiError::from_engine(error.into(), field))?,
+                max_tokens,
+            ),
         };
         self.0.keys().for_each(|name| unknown.log_once(name));
         let request = Request { prompt, max_tokens, sampling, stop, ignore_eos, is_new_text: route == Route::Chat };
@@ -169,7 +179,9 @@ fn prompt_tokens(mut prompt: Value, codec: &Codec) -> Result<Vec<u32>, ApiError>
         prompt = only.take();
     }
     match prompt {
-        Value::String(text) => codec.encode_prompt(&text).map_err(|error| ApiError::invalid("prompt", error)),
+        Value::String(text) => {
+            codec.encode_prompt(&text).map_err(|error| ApiError::from_engine(error.into(), "prompt"))
+        }
         other => serde_json::from_value(other).map_err(|_| {
             ApiError::invalid(
                 "prompt",
@@ -179,7 +191,7 @@ fn prompt_tokens(mut prompt: Value, codec: &Codec) -> Result<Vec<u32>, ApiError>
     }
 }
 
-fn messages(list: &Value) -> Result<Vec<Message>, ApiError> {
+fn messages(list: &Value, unknown: &UnknownFields) -> Result<Vec<Message>, ApiError> {
     let list = list.as_array().filter(|list| !list.is_empty());
     let list = list.ok_or_else(|| ApiError::invalid("messages", "messages must be a list of at least one message"))?;
     let read = |(index, message): (usize, &Value)| {
@@ -191,6 +203,11 @@ fn messages(list: &Value) -> Result<Vec<Message>, ApiError> {
         };
         if ![Value::Null, json!([])].contains(&message["tool_calls"]) {
             return Err(invalid("has tool_calls, which this server does not support"));
+        }
+        for (key, value) in message.as_object().into_iter().flatten() {
+            if !value.is_null() && !["role", "content", "tool_calls"].contains(&&key[..]) {
+                unknown.log_once(&format!("messages.{key}"));
+            }
         }
         let content = match &message["content"] {
             Value::Array(parts) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
+use axum::extract::rejection::{BytesRejection, PathRejection};
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
@@ -61,7 +61,8 @@ impl App {
     }
 }
 
-async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+async fn model(State(app): Shared, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+    let name = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
     app.check_name(&name).map(|()| Json(app.card()))
 }
 

@@ -73,8 +73,7 @@ fn spread<T: Copy>(items: &[T], count: usize) -> impl Iterator<Item = T> {
 impl Part<'_> {
     /// Up to `tokens` tokens, in `least_windows` or more. The second half of each is scored.
     pub(super) fn windows(self, model: &Checkpoint, tokens: usize, least_windows: usize) -> Result<Text> {
-        let longest = WINDOW_TOKENS.min(model.context).min(tokens).max(4);
-        let count = tokens.div_ceil(longest);
+        let count = tokens.div_ceil(WINDOW_TOKENS.min(model.context).max(4));
         let (mut runs, mut rest) = (Vec::new(), self.text);
         while !rest.is_empty() {
             let (run, after) =
@@ -90,7 +89,7 @@ impl Part<'_> {
             return Err(hone_io::Error::content(self.path, problem).into());
         }
         let leading = model.codec.leading_token.as_slice();
-        let len = (longest - leading.len()).min(all.len() / least_windows);
+        let len = (tokens / count - leading.len()).min(all.len() / least_windows);
         let bodies: Vec<_> = all.chunks(len).filter(|body| body.len() > len / 2).collect();
         let windows = spread(&bodies, count).map(|body| {
             let tokens = [leading, body].concat();

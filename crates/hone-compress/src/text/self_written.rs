@@ -102,12 +102,13 @@ impl<'a> Writer<'a> {
                 }
             }
         }
-        let mut kept = 0;
-        let mut windows = Vec::new();
-        for sample in samples {
-            if kept < tokens {
-                kept += sample.window.tokens.len();
-                windows.push(sample.window);
+        let (mut windows, mut room) = (Vec::new(), tokens);
+        for Sample { mut window, .. } in samples {
+            window.tokens.truncate(room);
+            room -= window.tokens.len();
+            if window.tokens.len() > 1 {
+                window.scored_from = window.scored_from.min(window.tokens.len() - 1);
+                windows.push(window);
             }
         }
         Ok(windows)

@@ -1,14 +1,18 @@
-use std::io::{BufRead, IsTerminal, Write};
+use std::io::{BufRead, IsTerminal};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
-use hone_engine::{Engine, Event, Finish, Request};
+use hone_engine::{Engine, Event, Finish, Listener, Request};
 use hone_graph::{Device, Sampling};
 use hone_models::Message;
+use rustyline::error::ReadlineError;
 use serde_json::json;
 
 use crate::Result;
 use crate::options::{DeviceArgs, ModelArg, Usage};
 use crate::terminal::{print, print_json, say};
+
+const HELP: &str = "Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,11 +58,13 @@ pub fn run(args: Args) -> Result {
     if !checkpoint.codec.can_chat() {
         return Err(hone_models::Error::NoChatTemplate.into());
     }
-    let messages = args.system.into_iter().map(|text| Message::new("system", text)).collect();
-    let mut chat = Chat { engine: Engine::load(checkpoint, &device)?, request, messages, json: args.json };
+    let messages: Vec<_> = args.system.into_iter().map(|text| Message::new("system", text)).collect();
+    let (engine, opening) = (Engine::load(checkpoint, &device)?, messages.len());
+    let mut chat = Chat { engine, request, messages, opening, json: args.json, interrupted: Arc::default() };
     match args.prompt {
         Some(prompt) => chat.turn(prompt),
-        None => chat.converse(),
+        None if std::io::stdin().is_terminal() => chat.converse(),
+        None => chat.follow_script(),
     }
 }
 
@@ -67,41 +73,70 @@ struct Chat {
     /// The settings of every turn.
     request: Request,
     messages: Vec<Message>,
+    /// The messages that outlast `/clear`.
+    opening: usize,
     json: bool,
+    interrupted: Arc<AtomicBool>,
+}
+
+/// Ends its request at Ctrl-C.
+struct Interruptible(mpsc::Sender<Event>, Arc<AtomicBool>);
+
+impl Listener for Interruptible {
+    fn send(&mut self, event: Event) {
+        self.0.send(event).ok();
+    }
+
+    fn is_gone(&self) -> bool {
+        self.1.load(Ordering::Relaxed)
+    }
 }
 
 impl Chat {
+    /// A line editor, because a bare terminal cuts long lines and takes each line of a paste as a turn.
     fn converse(&mut self) -> Result {
-        let (mut stdin, opening) = (std::io::stdin().lock(), self.messages.len());
-        let at_terminal = stdin.is_terminal();
-        if at_terminal {
-            say("Type a message. /clear starts again; /exit or Ctrl-D leaves.");
-        }
+        let mut editor =
+            rustyline::DefaultEditor::with_config(rustyline::Config::builder().auto_add_history(true).build())?;
+        signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&self.interrupted))?;
+        say(HELP);
         loop {
-            if at_terminal {
-                write!(std::io::stderr(), "\n> ")?;
-            }
-            let mut line = Vec::new();
-            if stdin.read_until(b'\n', &mut line)? == 0 {
-                return Ok(());
-            }
-            let outcome = match hone_io::decode_text(&line).as_deref().map(str::trim) {
-                Ok("") => Ok(()),
-                Ok("/exit" | "/quit") => return Ok(()),
-                Ok("/clear") => {
-                    self.messages.truncate(opening);
-                    Ok(())
-                }
-                Ok(text) => self.turn(text.to_owned()),
-                Err(problem) => Err(format!("cannot read the input: {problem}").into()),
+            let line = match editor.readline("> ") {
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Interrupted) => "/help".to_owned(),
+                line => line?,
             };
-            match outcome {
-                Err(error) if at_terminal && !error.is::<std::io::Error>() => {
+            self.interrupted.store(false, Ordering::Relaxed);
+            match self.obey(&line) {
+                Ok(true) => {}
+                Err(error) if !error.is::<std::io::Error>() => {
                     say(format_args!("error: {error}\nThat message was left out. /clear starts a new conversation."));
                 }
-                other => other?,
+                ended => return ended.map(drop),
             }
         }
+    }
+
+    fn follow_script(&mut self) -> Result {
+        for line in std::io::stdin().lock().split(b'\n') {
+            if !self
+                .obey(&hone_io::decode_text(&line?).map_err(|problem| format!("cannot read the input: {problem}"))?)?
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on one input, and says whether to go on.
+    fn obey(&mut self, line: &str) -> Result<bool> {
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(false),
+            "/help" => say(HELP),
+            "/clear" => self.messages.truncate(self.opening),
+            text => self.turn(text.to_owned())?,
+        }
+        Ok(true)
     }
 
     /// The conversation grows only if the turn succeeds.
@@ -109,10 +144,12 @@ impl Chat {
         let mut messages = [&self.messages[..], &[Message::new("user", text)]].concat();
         let prompt = self.engine.codec().encode_chat(&messages)?;
         let (prompt_tokens, (sender, events)) = (prompt.len(), mpsc::channel());
-        self.engine.submit(Request { prompt, ..self.request.clone() }, sender)?;
+        self.engine
+            .submit(Request { prompt, ..self.request.clone() }, Interruptible(sender, Arc::clone(&self.interrupted)))?;
         let (mut reply, mut completion_tokens) = (String::new(), 0);
         let finish = loop {
-            match events.recv()? {
+            // The engine hangs up without a last event only when it was interrupted.
+            match events.recv().unwrap_or(Event::Finished(Finish::Stop)) {
                 Event::Token { text, .. } => {
                     print(if self.json { "" } else { &text })?;
                     (reply, completion_tokens) = (reply + &text, completion_tokens + 1);

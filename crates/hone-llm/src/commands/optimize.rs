@@ -55,7 +55,7 @@ pub struct Args {
     /// Plain text to measure the loss on [default: the last tenth of the calibration file, which is then not fitted]
     #[arg(long, value_name = "FILE")]
     held_out: Option<PathBuf>,
-    /// The file to write, with its reports beside it [default: NAME-TYPE.gguf]
+    /// The file to write, with its reports beside it [default: NAME-TYPE.gguf, with -ptq or -rtn for those]
     #[arg(short, long, value_name = "OUT.gguf")]
     output: Option<PathBuf>,
     /// Serve the result afterwards
@@ -97,14 +97,18 @@ impl Args {
             Type::Q4_0 => Grid::Q4_0,
             Type::Iq4Nl => Grid::Iq4Nl,
         };
-        let default_output = || format!("{}-{}.gguf", source.short_name(), grid.format().name().to_lowercase()).into();
+        let method = match self.method {
+            MethodName::Gptq => Method::Gptq,
+            MethodName::Ptq => Method::Ptq,
+            MethodName::Rtn => Method::Rtn,
+        };
+        // Trying another method must not replace the best result.
+        let suffix = if method == Method::Gptq { String::new() } else { format!("-{}", method.name()) };
+        let default_output =
+            || format!("{}-{}{suffix}.gguf", source.short_name(), grid.format().name().to_lowercase()).into();
         Settings {
             grid,
-            method: match self.method {
-                MethodName::Gptq => Method::Gptq,
-                MethodName::Ptq => Method::Ptq,
-                MethodName::Rtn => Method::Rtn,
-            },
+            method,
             calibration: self.calibration.clone(),
             calibration_tokens: self.calibration_tokens.map_or(DEFAULT_CALIBRATION_TOKENS, |tokens| tokens as usize),
             held_out: self.held_out.clone(),

@@ -30,7 +30,7 @@ pub fn run(args: Args) -> Result {
 
 /// Requests may also call the model by any of `other_names`.
 pub fn serve(server: Server, checkpoint: Checkpoint, other_names: Vec<String>, device: &Arc<dyn Device>) -> Result {
-    let names = [vec![checkpoint.name.clone()], other_names].concat();
+    let names = [vec![checkpoint.name.clone(), format!("{}.gguf", checkpoint.name)], other_names].concat();
     let engine = Engine::load(checkpoint, device)?;
     let (address, context) = (server.address()?, engine.limits().context);
     say(format_args!(

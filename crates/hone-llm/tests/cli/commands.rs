@@ -65,7 +65,7 @@ fn bad_models_prompts_and_options_are_refused() {
     scratch.assert_refused("inspect .", 1, "has no config.json");
     scratch.assert_refused("optimize owner/name", 1, "HF_HUB_OFFLINE");
     scratch.assert_refused(&format!("chat model {}", prose(900, 1).replace(' ', "_")), 1, "the context holds 640");
-    scratch.assert_refused("chat model hello --top-p 0", 2, "top_p");
+    scratch.assert_refused("chat model hello --top-p 2", 2, "top_p");
     scratch.assert_refused("chat model hello --threads 0", 2, "--threads");
     scratch.assert_refused("chat model hello --device cuda", 2, "cuda");
 }

@@ -35,8 +35,8 @@ fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     scratch.run(&format!("chat {name} hello --max-tokens 4"));
 
     let first = scratch.read(name);
-    let (text, log) = scratch.run("optimize model --calibration-tokens 3000");
-    assert!(log.contains("up to date") && text.contains("KL divergence"));
+    let (text, log) = scratch.run("optimize model --calibration-tokens 3000 --threads 1");
+    assert!(log.contains("up to date") && text.contains("KL divergence") && text.contains("on 3000 tokens"));
     scratch.write(name, &first[1..]);
     assert!(!scratch.run("optimize model --calibration-tokens 3000 --threads 3").1.contains("up to date"));
     assert!(scratch.read(name) == first, "the thread count changed the file");
@@ -60,6 +60,10 @@ fn the_report_owns_up_to_what_limits_it() {
     let notes = |arguments: &str| scratch.json(arguments)["notes"].to_string();
     scratch.write("repeats.txt", prose(300, 2).repeat(20));
     assert!(notes("optimize model --calibration repeats.txt").contains("also occurs in the calibration text"));
+    scratch.write("rows.jsonl", prose(500, 3));
+    let report = scratch.json("optimize model --calibration rows.jsonl --calibration-tokens 513");
+    assert!(report["notes"].to_string().contains("rows.jsonl was read as plain text"));
+    assert!(report["method"][0].as_str().unwrap().contains("on 512 tokens"));
     let plain = notes(&format!("{JOB} --type q8_0 -o q8.gguf"));
     assert!(
         plain.contains("3 matrices, such as blk.0.ffn_down.weight, were not quantized")
@@ -92,6 +96,7 @@ fn bad_inputs_and_idle_options_are_refused_before_anything_is_written() {
     }
     scratch.assert_refused("optimize model --calibration absent.txt", 1, "absent.txt");
     scratch.assert_refused("optimize model -o absent/out.gguf", 1, "folder does not exist");
+    scratch.assert_refused("optimize model -o text.txt", 1, "not a model");
     scratch.assert_refused("optimize model -o model", 1, "ordinary file");
     scratch.assert_refused("optimize model -o model/../model/model.safetensors", 1, "never overwritten");
     scratch.assert_refused(&format!("{JOB} -o text.txt"), 1, "never overwritten");

@@ -45,8 +45,10 @@ fn optimize_goes_on_to_serve_and_a_port_in_use_is_refused_first() {
     let scratch = Scratch::new();
     let server = Server::start(&scratch, "optimize model --method rtn --held-out text.txt --serve --port 0");
     assert_eq!(server.send("/health", None).0, 200);
-    assert!(server.url.starts_with("http://127.0.0.1:") && server.send("/v1/models", None).1.contains("model-iq4_nl"));
-    assert_eq!(server.post("/v1/completions", &json!({"model": "model", "prompt": "a"}))["model"], "model-iq4_nl");
+    assert!(
+        server.url.starts_with("http://127.0.0.1:") && server.send("/v1/models", None).1.contains("model-iq4_nl-rtn")
+    );
+    assert_eq!(server.post("/v1/completions", &json!({"model": "model", "prompt": "a"}))["model"], "model-iq4_nl-rtn");
     let port = server.url.rsplit(':').next().unwrap();
     scratch.assert_refused(&format!("serve model --port {port}"), 1, "already in use");
     scratch.assert_refused(&format!("optimize model -o new.gguf --serve --port {port}"), 1, "already in use");
@@ -82,7 +84,7 @@ fn sampling_fields_take_effect_and_unknown_ones_are_logged() {
     };
     let greedy = reply(json!({"temperature": 0, "n": 1, "presence_penalty": 0.0, "logprobs": null, "colour": "red"}));
     assert_eq!(reply(json!({"top_k": 1})), greedy);
-    assert_eq!(reply(json!({"top_p": 1e-6})), greedy);
+    assert_eq!(reply(json!({"top_p": 0})), greedy);
     assert_ne!(reply(json!({"seed": 1})), greedy);
     assert_ne!(reply(json!({"temperature": 2})), reply(json!({"temperature": 2})));
     assert!(server.log.next().unwrap().unwrap().contains("\"colour\""));
@@ -104,6 +106,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
         ("prompt", json!([-1]), "token ids"),
         ("prompt", json!(["a", "b"]), "several requests"),
         ("prompt", json!(vec![5; 700]), "has 700 tokens, but the context holds 640"),
+        ("prompt", json!("1".repeat(1_900_000)), "more than 16384 tokens, but the context holds 640"),
         ("max_tokens", json!(u64::MAX), "context holds 640"),
         ("max_tokens", json!(0), "max_tokens"),
         ("max_tokens", json!(-1), "max_tokens"),

@@ -39,12 +39,16 @@ fn map_config(config: &Config<'_>, metadata: &mut Metadata) -> Result<()> {
     if let Some(activation) = config.text("hidden_act")?.filter(|name| !["silu", "swish"].contains(name)) {
         return Err(Error::Unsupported(format!("the activation {activation:?}")));
     }
+    let context = config.count("max_position_embeddings")?.unwrap_or(2048);
+    if config.count("sliding_window")?.is_some_and(|window| window < context) {
+        return Err(Error::Unsupported("the config option sliding_window".into()));
+    }
     let width = config.required("hidden_size", Config::count)?;
     let heads = config.required("num_attention_heads", Config::count)?;
     let head_dim = config.count("head_dim")?.unwrap_or(width / heads);
     for (key, value) in [
         ("block_count", config.required("num_hidden_layers", Config::count)?),
-        ("context_length", config.count("max_position_embeddings")?.unwrap_or(2048)),
+        ("context_length", context),
         ("embedding_length", width),
         ("feed_forward_length", config.required("intermediate_size", Config::count)?),
         ("vocab_size", config.required("vocab_size", Config::count)?),

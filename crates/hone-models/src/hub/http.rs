@@ -17,8 +17,11 @@ use crate::Result;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the hub may take to answer when a cached copy would do instead.
+const OPTIONAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RENAMES: usize = 5;
-/// Tries in a row that bring no bytes before a download is given up.
+const RETRY_PAUSE: Duration = Duration::from_millis(700);
+/// Tries in a row that bring nothing before a request is given up.
 const MAX_STALLS: u32 = 3;
 /// Smaller files come too quickly to be worth a progress bar.
 const PROGRESS_FROM_BYTES: u64 = 10_000_000;
@@ -48,6 +51,10 @@ pub(super) struct Client<'a> {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+fn is_passing(status: u16) -> bool {
+    status == 429 || status >= 500
 }
 
 impl<'a> Client<'a> {
@@ -87,15 +94,29 @@ impl<'a> Client<'a> {
         match (response.status().as_u16(), header(response, "x-error-code")) {
             (_, Some("GatedRepo")) => HubError::Gated { id, endpoint: self.hub.endpoint.clone() },
             (status @ (401 | 403 | 404), _) => HubError::NotFound { id, status },
+            (status, _) if is_passing(status) => HubError::Busy(status),
             (status, _) => self.unreachable(format!("HTTP {status}")),
         }
     }
 
-    pub(super) fn look_up(&self, revision: &str, name: &str) -> Result<Lookup, HubError> {
+    /// A large file redirects to a store that knows nothing of commits, so redirects are left to the caller.
+    fn head(&self, url: &str, has_fallback: bool) -> Result<Response<Body>, HubError> {
+        let timeout = has_fallback.then_some(OPTIONAL_ANSWER_TIMEOUT);
+        let mut tries = 1;
+        loop {
+            let response = self.send(self.agent.head(url).config().max_redirects(0).timeout_global(timeout).build())?;
+            if has_fallback || tries == MAX_STALLS || !is_passing(response.status().as_u16()) {
+                return Ok(response);
+            }
+            std::thread::sleep(RETRY_PAUSE * tries);
+            tries += 1;
+        }
+    }
+
+    pub(super) fn look_up(&self, revision: &str, name: &str, has_fallback: bool) -> Result<Lookup, HubError> {
         let mut url = self.route(revision, name);
         for _ in 0..MAX_RENAMES {
-            // A large file redirects to a store that knows nothing of commits, so only the hub's own moves are followed.
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
+            let response = self.head(&url, has_fallback)?;
             let (status, location) = (response.status(), header(&response, "location").unwrap_or_default());
             if status.is_redirection() && location.starts_with('/') && !location.starts_with("//") {
                 let origin: Vec<_> = self.hub.endpoint.splitn(4, '/').take(3).collect();
@@ -147,7 +168,7 @@ impl<'a> Client<'a> {
             if stalls == MAX_STALLS {
                 return Err(failed(problem).into());
             }
-            std::thread::sleep(Duration::from_millis(300) * stalls);
+            std::thread::sleep(RETRY_PAUSE * stalls);
         }
         progress.end();
         file.sync_all().doing("write", partial)?;

@@ -14,7 +14,7 @@ use crate::Result;
 /// The file that every model has, which tells whether the model exists and at which commit.
 const FIRST_FILE: &str = "config.json";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum HubError {
     #[error(
         "{id} is not a local path, and the hub has no such model that you may read (HTTP {status}); \
@@ -27,6 +27,8 @@ pub enum HubError {
         "cannot reach {endpoint} to download {id} ({cause}); check the network, or give a local folder or GGUF file"
     )]
     Unreachable { id: String, endpoint: String, cause: String },
+    #[error("the hub is refusing requests for now (HTTP {0}); try again later")]
+    Busy(u16),
     #[error("{what} of {id} is not in the cache, and HF_HUB_OFFLINE forbids downloading it")]
     Offline { id: String, what: String },
     #[error("{id} has no {what} on the hub")]
@@ -73,20 +75,21 @@ impl Hub {
     /// The model's main branch, or its cached copy when the hub is not to be had.
     pub(crate) fn snapshot<'a>(&'a self, id: &'a str, progress: &'a dyn Progress) -> Result<Snapshot<'a>> {
         let (cache, client) = (RepoCache::new(&self.cache, id), Client::new(self, id));
+        let cached = cache.main_commit();
         let found = match self.offline {
             true => Err(HubError::Offline { id: id.into(), what: FIRST_FILE.into() }),
-            false => client.look_up("main", FIRST_FILE),
+            false => client.look_up("main", FIRST_FILE, cached.is_some()),
         };
-        let (commit, out_of_reach) = match (found, cache.main_commit()) {
+        let (commit, out_of_reach) = match (found, cached) {
             (Ok(Lookup::Found(file)), _) => (file.commit, None),
             (Ok(Lookup::Missing), _) => return Err(HubError::Lacks { id: id.into(), what: FIRST_FILE.into() }.into()),
-            (Err(error @ (HubError::Offline { .. } | HubError::Unreachable { .. })), Some(commit)) => {
+            (Err(error), Some(commit)) => {
                 if !self.offline {
-                    tracing::warn!("cannot reach {}; using the cached copy of {id}", self.endpoint);
+                    tracing::warn!("using the cached copy of {id}, which may be out of date: {error}");
                 }
                 (commit, Some(error))
             }
-            (Err(error), _) => return Err(error.into()),
+            (Err(error), None) => return Err(error.into()),
         };
         Ok(Snapshot { id, commit, cache, client, out_of_reach, progress })
     }
@@ -107,30 +110,31 @@ impl Snapshot<'_> {
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.cache.file(&self.commit, name);
         if !path.exists() && self.out_of_reach.is_none() && !self.cache.is_known_missing(&self.commit, name) {
-            match self.client.look_up(&self.commit, name)? {
+            match self.client.look_up(&self.commit, name, false)? {
                 Lookup::Missing => self.cache.note_missing(&self.commit, name),
                 Lookup::Found(remote) => self
                     .cache
                     .fill(name, &remote, |partial| self.client.download(name, &remote, partial, self.progress))?,
             }
         }
-        // The branch moves only once weights are there, so a broken-off update leaves the old copy usable.
-        if self.out_of_reach.is_none() && name.ends_with(".safetensors") && path.exists() {
-            self.cache.set_main_commit(&self.commit);
-        }
         Ok(path.exists().then_some(path))
+    }
+
+    pub(crate) fn is_unknown(&self, name: &str) -> bool {
+        !self.cache.file(&self.commit, name).exists() && !self.cache.is_known_missing(&self.commit, name)
+    }
+
+    /// Called once the whole model has been read, so that a broken-off update leaves the old copy in use.
+    pub(crate) fn make_current(&self) {
+        self.cache.set_main_commit(&self.commit);
     }
 
     pub(crate) fn lacks(&self, what: &str) -> HubError {
         let (id, what) = (self.id.to_owned(), what.to_owned());
         match &self.out_of_reach {
             None => HubError::Lacks { id, what },
-            Some(HubError::Unreachable { endpoint, cause, .. }) => HubError::Unreachable {
-                id: format!("{what} of {id}"),
-                endpoint: endpoint.clone(),
-                cause: cause.clone(),
-            },
-            Some(_) => HubError::Offline { id, what },
+            Some(HubError::Offline { .. }) => HubError::Offline { id, what },
+            Some(error) => error.clone(),
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{Prepend, Replace, Sequence};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper};
 
 use super::splitting::Splitting;
-use super::{SPACE_MARK, Spelling, TokenType, Tokenizer, failed};
+use super::{PREPEND_SCHEME_KEY, SPACE_MARK, Spelling, TokenType, Tokenizer, failed};
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
@@ -80,11 +81,22 @@ fn pieces(metadata: &Metadata, vocab: Vocab, merges: Merges, unknown: Option<Str
     if let Some(unknown) = unknown {
         model = model.unk_token(unknown);
     }
-    let mut steps: Vec<NormalizerWrapper> = vec![Replace::new(" ", SPACE_MARK).map_err(failed)?.into()];
-    if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
-        steps.insert(0, Prepend::new(SPACE_MARK.into()).into());
-    }
     let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed)?);
-    inner.with_normalizer(Some(Sequence::new(steps))).map_err(failed)?;
+    let scheme = match metadata.text(PREPEND_SCHEME_KEY)? {
+        Some("first") => Some(PrependScheme::First),
+        Some("always") => Some(PrependScheme::Always),
+        Some("never") => Some(PrependScheme::Never),
+        Some(other) => return Err(Error::Unsupported(format!("the prepend scheme {other:?}"))),
+        None => None,
+    };
+    if let Some(scheme) = scheme {
+        inner.with_pre_tokenizer(Some(Metaspace::new(SPACE_MARK, scheme, false)));
+    } else {
+        let mut steps: Vec<NormalizerWrapper> = vec![Replace::new(" ", SPACE_MARK).map_err(failed)?.into()];
+        if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+            steps.insert(0, Prepend::new(SPACE_MARK.into()).into());
+        }
+        inner.with_normalizer(Some(Sequence::new(steps))).map_err(failed)?;
+    }
     Ok(Tokenizer { inner, spelling: Spelling::Pieces })
 }

@@ -11,7 +11,9 @@ pub use self::stream::TextStream;
 use crate::{Error, Result};
 
 /// SentencePiece's stand-in for a space.
-const SPACE_MARK: &str = "▁";
+const SPACE_MARK: char = '▁';
+/// Says which parts of a text are given a leading space. Without it, each part between control tokens is.
+const PREPEND_SCHEME_KEY: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 /// GGUF's token types.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper};
 
 use super::splitting::Splitting;
-use super::{Spelling, TokenType, Tokenizer, failed, fallback_byte};
+use super::{PREPEND_SCHEME_KEY, Spelling, TokenType, Tokenizer, failed, fallback_byte};
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
@@ -57,12 +57,19 @@ impl Tokenizer {
             metadata.set("tokenizer.ggml.model", "llama");
             metadata.set("tokenizer.ggml.scores", scores);
             metadata.set("tokenizer.ggml.add_space_prefix", self.adds_leading_space());
+            if let Some(PreTokenizerWrapper::Metaspace(marker)) = self.inner.get_pre_tokenizer() {
+                metadata.set(PREPEND_SCHEME_KEY, &marker.get_prepend_scheme().to_string()[..]);
+            }
         }
         metadata.set("tokenizer.ggml.tokens", tokens);
         metadata.set("tokenizer.ggml.token_type", types);
 
-        if Self::from_gguf(metadata)?.encode(PROBE)? != self.encode(PROBE)? {
-            return Err(unwritable("whose rules GGUF cannot express"));
+        let copy = Self::from_gguf(metadata)?;
+        let around_added = added.values().map(|token| format!("a{0}b {0} c", token.content));
+        for probe in [PROBE.to_owned(), format!(" {PROBE}")].into_iter().chain(around_added) {
+            if copy.encode(&probe)? != self.encode(&probe)? {
+                return Err(unwritable("whose rules GGUF cannot express"));
+            }
         }
         Ok(())
     }

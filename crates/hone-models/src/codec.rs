@@ -1,0 +1,91 @@
+//! A model's way with text: its tokenizer, chat template and stop tokens.
+
+use crate::gguf::Metadata;
+use crate::{ChatTemplate, Error, Message, Result, Tokenizer};
+
+pub(crate) const BOS_KEY: &str = "tokenizer.ggml.bos_token_id";
+pub(crate) const ADD_BOS_KEY: &str = "tokenizer.ggml.add_bos_token";
+pub(crate) const TEMPLATE_KEY: &str = "tokenizer.chat_template";
+/// GGUF has room for three stop tokens, in these keys.
+pub(crate) const STOP_KEYS: [&str; 3] =
+    ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
+/// The exact list, in files that hone wrote.
+pub(crate) const STOP_LIST_KEY: &str = "hone.stop_token_ids";
+/// Other writers leave some stop tokens out of the keys, because llama.cpp knows them by these names.
+const STOP_NAMES: [&str; 7] =
+    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
+
+const RUN_BYTES: usize = 16 << 10;
+
+/// How a model turns text and conversations into tokens, and where it stops.
+pub struct Codec {
+    pub tokenizer: Tokenizer,
+    pub stop_tokens: Vec<u32>,
+    /// The token that every sequence starts with, if the model wants one.
+    pub leading_token: Option<u32>,
+    template: Option<ChatTemplate>,
+    context: usize,
+}
+
+impl Codec {
+    pub(crate) fn new(tokenizer: Tokenizer, metadata: &Metadata, vocabulary: usize, context: usize) -> Result<Self> {
+        let ids = tokenizer.id_limit();
+        if ids > vocabulary {
+            return Err(Error::Invalid(format!("its tokenizer has {ids} tokens, but its embedding only {vocabulary}")));
+        }
+        let token = |key: &str| match metadata.whole(key)? {
+            Some(id) if id as usize >= vocabulary => Err(Error::Invalid(format!("{key} is {id}, which is no token"))),
+            id => Ok(id),
+        };
+        let mut stop_tokens: Vec<u32> = match metadata.numbers(STOP_LIST_KEY)? {
+            Some(list) => list.into_iter().map(|id| id as u32).collect(),
+            None => {
+                let named = STOP_NAMES.iter().filter(|name| tokenizer.is_control(name));
+                let keyed = STOP_KEYS.iter().map(|key| token(key)).collect::<Result<Vec<_>>>()?;
+                named.map(|name| tokenizer.token_id(name)).chain(keyed).flatten().collect()
+            }
+        };
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        // Without the key, llama.cpp adds the token for these two kinds of vocabulary.
+        let usually_adds = metadata.text("tokenizer.ggml.model")? == Some("llama")
+            || metadata.text("tokenizer.ggml.pre")?.is_some_and(|name| name.starts_with("llama"));
+        let (bos, eos) = (token(BOS_KEY)?, token(STOP_KEYS[0])?);
+        let adds_bos = metadata.flag(ADD_BOS_KEY)?.unwrap_or(usually_adds);
+        let text = |id: Option<u32>| id.and_then(|id| tokenizer.token_text(id)).unwrap_or_default();
+        let template = metadata.text(TEMPLATE_KEY)?.map(|source| ChatTemplate::new(source, &text(bos), &text(eos)));
+        Ok(Self { tokenizer, stop_tokens, leading_token: bos.filter(|_| adds_bos), template, context })
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The tokens of a plain prompt, with the leading token once.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.encode_within_reason(text)?;
+        if let Some(leading) = self.leading_token.filter(|leading| tokens.first() != Some(leading)) {
+            tokens.insert(0, leading);
+        }
+        Ok(tokens)
+    }
+
+    /// The tokens of a conversation that awaits a reply. The template supplies any leading token.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_within_reason(&self.template.as_ref().ok_or(Error::NoChatTemplate)?.render(messages)?)
+    }
+
+    /// Tokenizing takes hundreds of bytes of memory for each byte of text, so a long text is first counted in runs,
+    /// and given up as soon as it is far beyond the context.
+    fn encode_within_reason(&self, text: &str) -> Result<Vec<u32>> {
+        let (mut rest, mut counted) = (text, 0);
+        while rest.len() > RUN_BYTES {
+            let (run, after) = rest.split_at(rest.floor_char_boundary(RUN_BYTES));
+            (rest, counted) = (after, counted + self.tokenizer.encode(run)?.len());
+            if counted > 2 * self.context {
+                return Err(Error::PromptTooLong { counted, context: self.context });
+            }
+        }
+        self.tokenizer.encode(text)
+    }
+}
