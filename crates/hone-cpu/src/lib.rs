@@ -6,7 +6,8 @@ mod sampling;
 use std::sync::Arc;
 
 use hone_graph::{
-    Buffer, Cache, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, Shape, Weight, WeightInfo,
+    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, Shape, Weight,
+    WeightInfo,
 };
 use hone_kernels::{Isa, Kernels, KvCache};
 
@@ -16,9 +17,20 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Uses the instruction set that `HONE_ISA` names, or else the fastest.
+    /// Uses the instruction set that `HONE_ISA` names, or else the fastest that passes its self-check.
     pub fn new(threads: usize) -> Result<Self, hone_kernels::Error> {
-        Self::with_isa(Isa::from_env()?, threads)
+        if let Some(isa) = Isa::from_env()? {
+            return Self::with_isa(isa, threads);
+        }
+        for isa in Isa::available() {
+            match Self::with_isa(isa, threads) {
+                Err(error @ hone_kernels::Error::SelfCheck { .. }) => {
+                    tracing::warn!("{error}, so a slower one is used")
+                }
+                started => return started,
+            }
+        }
+        Self::with_isa(Isa::SCALAR, threads)
     }
 
     pub fn with_isa(isa: Isa, threads: usize) -> Result<Self, hone_kernels::Error> {
@@ -35,6 +47,10 @@ impl Device for Cpu {
     fn describe(&self) -> String {
         let threads = self.kernels.pool().threads();
         format!("cpu ({}, {threads} thread{})", self.kernels.isa().name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn ceilings(&self, buffer_bytes: usize) -> Result<Ceilings, DeviceError> {
+        Ok(self.kernels.ceilings(buffer_bytes))
     }
 
     fn takes_int8(&self, format: Format) -> bool {

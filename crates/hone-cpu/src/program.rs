@@ -1,10 +1,11 @@
 //! Runs a plan's nodes in order.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hone_graph::{
-    Batch, Buffer, Cache, DeviceError, Form, Node, Norm, Op, Plan, Program, Rotary, Slot, Space, ValueId, Weight,
-    WeightId,
+    Batch, Buffer, Cache, DeviceError, Form, Node, Norm, Op, Plan, Program, Rotary, Slot, ValueId, Weight, WeightId,
 };
 use hone_kernels::{BLOCK, Int8Block, Kernels, KvCache, LinearInput, Matrix};
 
@@ -46,13 +47,37 @@ impl Program for CpuProgram {
         inputs: &[&Buffer],
         outputs: &mut [Buffer],
     ) -> Result<(), DeviceError> {
+        self.run_nodes(batch, cache, inputs, outputs, &mut || ());
+        Ok(())
+    }
+
+    fn run_timed(
+        &mut self,
+        batch: &Batch,
+        cache: &mut Cache,
+        outputs: &mut [Buffer],
+    ) -> Result<Vec<Range<Instant>>, DeviceError> {
+        let mut marks = vec![Instant::now()];
+        self.run_nodes(batch, cache, &[], outputs, &mut || marks.push(Instant::now()));
+        Ok(marks.windows(2).map(|pair| pair[0]..pair[1]).collect())
+    }
+}
+
+impl CpuProgram {
+    fn run_nodes(
+        &mut self,
+        batch: &Batch,
+        cache: &mut Cache,
+        inputs: &[&Buffer],
+        outputs: &mut [Buffer],
+        after_each: &mut dyn FnMut(),
+    ) {
         let Self { kernels, plan, weights, scratch } = self;
         let cache = cache.get_mut::<KvCache>();
         let pages = batch.segments.iter().flat_map(|segment| &segment.pages);
         cache.grow_to(pages.max().map_or(0, |&highest| highest as usize + 1));
         let turns = Turns::for_batch(plan, batch);
-        let rows =
-            |id| if plan.graph.value(id).space == Space::Tokens { batch.tokens.len() } else { batch.outputs.len() };
+        let rows = |id| batch.rows(plan.graph.value(id).space);
         let len = |id| rows(id) * plan.graph.value(id).width;
 
         for node in &plan.graph.nodes {
@@ -82,8 +107,8 @@ impl Program for CpuProgram {
                 step.run(cache, write);
             }
             exchange(plan, node, &mut written, scratch, outputs);
+            after_each();
         }
-        Ok(())
     }
 }
 

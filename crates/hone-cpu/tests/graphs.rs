@@ -57,11 +57,11 @@ fn random_weights(rng: &mut Rng, graph: &Graph) -> Vec<Vec<u8>> {
     graph.weights.iter().map(|weight| weight.format.encode(&values(rng, weight.shape.values())).unwrap()).collect()
 }
 
-fn run_on_cpu(cpu: &Cpu, plan: &Plan, stored: &[Vec<u8>], tokens: &[u32]) -> Vec<Vec<f32>> {
+fn run_on_cpu(cpu: &Cpu, plan: &Plan, stored: &[Vec<u8>], tokens: &[u32], wanted: usize) -> Vec<Vec<f32>> {
     let weights = plan.graph.weights.iter().zip(stored).map(|(info, bytes)| cpu.weight(info, bytes).unwrap()).collect();
     let mut outputs: Vec<_> = plan.graph.outputs.iter().map(|_| cpu.zeros(0).unwrap()).collect();
     let (mut batch, mut cache) = (Batch::default(), cpu.cache(KvType::F32, &plan.graph.cache_layers));
-    batch.push(tokens, 0, vec![1, 0], tokens.len());
+    batch.push(tokens, 0, vec![1, 0], wanted);
     cpu.program(plan.clone(), weights).unwrap().run(&batch, &mut cache, &[], &mut outputs).unwrap();
     outputs.iter().map(|output| cpu.download(output).unwrap()).collect()
 }
@@ -82,10 +82,18 @@ fn fused_equals_unfused_and_the_cpu_follows_the_reference() {
         let [unfused, fused] =
             [Fusion::Off, Fusion::On].map(|fusion| Plan::new(graph.clone(), fusion, Format::takes_int8));
 
+        let float_plan = Plan::new(graph.clone(), Fusion::On, |_| false);
+        assert!(interpret(&float_plan.graph, &weights, &tokens) == interpret(&graph, &weights, &tokens), "case {case}");
         let expected = interpret(&unfused.graph, &weights, &tokens);
         assert!(interpret(&fused.graph, &weights, &tokens) == expected, "case {case}: a pass changed the result");
-        let found = run_on_cpu(&cpu, &fused, &stored, &tokens);
-        assert!(run_on_cpu(&cpu, &unfused, &stored, &tokens) == found, "case {case}: fusion changed the CPU's bits");
+        let found = run_on_cpu(&cpu, &fused, &stored, &tokens, tokens.len());
+        let wanted = rng.usize(..=tokens.len());
+        let some = run_on_cpu(&cpu, &fused, &stored, &tokens, wanted);
+        assert!(some[0] == found[0][(tokens.len() - wanted) * WIDTH..] && some[1..] == found[1..], "case {case}");
+        assert!(
+            run_on_cpu(&cpu, &unfused, &stored, &tokens, tokens.len()) == found,
+            "case {case}: fusion changed the CPU's bits"
+        );
         for (found, expected) in found.iter().zip(expected.iter().map(|rows| rows.concat())) {
             let error: f32 = found.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
             let size: f32 = expected.iter().map(|x| x * x).sum();
@@ -102,11 +110,13 @@ fn a_plain_block_fuses_fully_and_its_buffers_are_shared() {
     let graph = random_graph(&mut Rng::with_seed(2), &[Format::Q4_0], false);
     let [unfused, fused] = [Fusion::Off, Fusion::On].map(|fusion| Plan::new(graph.clone(), fusion, Format::takes_int8));
     let block = "linear rotary_cache_write attention quantize linear add_norm gated_linear quantize linear";
+    // After the last attention, only the rows that were asked for go on.
+    let last = block.replace("attention quantize linear", "attention gather quantize linear gather");
     let ops: Vec<_> = fused.graph.nodes.iter().map(|node| node.op.name()).collect();
-    assert_eq!(ops.join(" "), format!("embed norm {block} add_norm {block} add gather"));
+    assert_eq!(ops.join(" "), format!("embed norm {block} add_norm {last} add"));
     assert_eq!(fused.graph.nodes[2].op.matrices().len(), 3);
     let norm_forms: Vec<_> = fused.graph.nodes[1].outputs.iter().map(|&id| fused.graph.value(id).form).collect();
     assert_eq!(norm_forms, [Form::Int8]);
     assert!(fused.intermediate_bytes() < unfused.intermediate_bytes());
-    assert!(fused.scratch_bytes(1, 1) < fused.intermediate_bytes() / 3);
+    assert!(fused.scratch_bytes(1, 1) < fused.intermediate_bytes() / 2);
 }

@@ -2,16 +2,24 @@
 
 mod engine;
 mod layerwise;
+mod limits;
 mod model;
+mod pages;
 mod request;
 mod scheduler;
+mod sequence;
+mod speculation;
 mod stop;
 
-pub use engine::Engine;
+use hone_io::bytes_text;
+
+pub use engine::{Engine, EngineOptions};
 pub use layerwise::{Layerwise, Window};
+pub use limits::{Limits, MemoryPlan};
 pub use model::{LoadOptions, Model};
-pub use request::{Event, Finish, Limits, Listener, Request, RequestError};
+pub use request::{Event, Finish, Listener, Request, RequestError, Savings};
 pub use scheduler::Scheduler;
+pub use speculation::{DraftModel, Speculation};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -25,6 +33,23 @@ pub enum Error {
     Request(#[from] RequestError),
     #[error("the model's activations became NaN or infinite; its weights are probably damaged")]
     NotFinite,
+    #[error(
+        "--max-memory is {}, but the model needs {} before any context; raise it, or use a smaller model",
+        bytes_text(*limit), bytes_text(*needed)
+    )]
+    MemoryLimit { needed: u64, limit: u64 },
+    #[error("--context is {asked}, but the model was trained for {trained} tokens at most")]
+    ContextBeyondModel { asked: usize, trained: usize },
+    #[error(
+        "--context is {asked}, but {} of memory holds {fits} tokens beside the model; \
+         lower it, raise --max-memory, or use a smaller --kv-type",
+        bytes_text(*limit)
+    )]
+    ContextBeyondMemory { asked: usize, fits: usize, limit: u64 },
+    #[error("{draft} cannot draft for {target}: their tokenizers differ at token {id}; use a model of the same family")]
+    DraftVocabulary { draft: String, target: String, id: u32 },
+    #[error("too many requests are waiting; try again when some have finished")]
+    QueueFull,
     #[error("the engine failed: {0}")]
     Engine(String),
 }

@@ -1,9 +1,11 @@
 //! A graph with its weights and cache on a device.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvShape, KvType, Plan, Program, WeightInfo};
+use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvType, Plan, Program, WeightInfo};
 use hone_io::machine;
 use hone_models::Checkpoint;
 
@@ -21,8 +23,7 @@ pub struct Model {
     cache: Cache,
     outputs: Vec<Buffer>,
     kv_type: KvType,
-    cache_layers: Vec<KvShape>,
-    vocabulary: usize,
+    plan: Plan,
 }
 
 impl Model {
@@ -54,9 +55,9 @@ impl Model {
             cache: device.cache(options.kv_type, &graph.cache_layers),
             outputs: graph.outputs.iter().map(|_| device.zeros(0)).collect::<Result<_, _>>()?,
             kv_type: options.kv_type,
-            cache_layers: graph.cache_layers.clone(),
-            vocabulary: graph.value(graph.outputs[0]).width,
-            program: device.program(plan, weights.into_iter().map(|(_, weight)| weight).collect())?,
+
+            program: device.program(plan.clone(), weights.into_iter().map(|(_, weight)| weight).collect())?,
+            plan,
         })
     }
 
@@ -64,23 +65,36 @@ impl Model {
         &self.device
     }
 
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn kv_type(&self) -> KvType {
+        self.kv_type
+    }
+
     pub fn kv_bytes_per_token(&self) -> usize {
-        self.cache_layers.iter().map(|layer| layer.bytes_per_token(self.kv_type)).sum()
+        self.plan.graph.kv_bytes_per_token(self.kv_type)
     }
 
     /// Gives the memory of every KV page back.
     pub fn clear_cache(&mut self) {
-        self.cache = self.device.cache(self.kv_type, &self.cache_layers);
+        self.cache = self.device.cache(self.kv_type, &self.plan.graph.cache_layers);
     }
 
     /// The width of the first output, which for a whole model is its logits.
     pub fn vocabulary(&self) -> usize {
-        self.vocabulary
+        self.plan.graph.value(self.plan.graph.outputs[0]).width
     }
 
     /// Runs one batch, and gives the graph's outputs until the next.
     pub fn run(&mut self, batch: &Batch, inputs: &[&Buffer]) -> Result<&mut [Buffer]> {
         self.program.run(batch, &mut self.cache, inputs, &mut self.outputs)?;
         Ok(&mut self.outputs)
+    }
+
+    /// Runs one batch of a whole model, and says when each node of its plan ran.
+    pub fn run_timed(&mut self, batch: &Batch) -> Result<Vec<Range<Instant>>> {
+        Ok(self.program.run_timed(batch, &mut self.cache, &mut self.outputs)?)
     }
 }

@@ -2,10 +2,7 @@
 
 use std::sync::mpsc;
 
-use hone_graph::{PAGE_TOKENS, Sampling};
-use hone_io::machine;
-
-use crate::Model;
+use hone_graph::Sampling;
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
@@ -65,6 +62,23 @@ impl Finish {
     }
 }
 
+/// The work that a request was spared. Unlike its tokens, this depends on what else the engine did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Savings {
+    /// Prompt tokens that were found in the prefix cache.
+    pub cached_tokens: usize,
+    /// Tokens that speculation proposed, and those of them that the model chose too.
+    pub guessed_tokens: usize,
+    pub accepted_tokens: usize,
+}
+
+impl Savings {
+    /// `None` if nothing was guessed.
+    pub fn acceptance_rate(&self) -> Option<f64> {
+        (self.guessed_tokens > 0).then(|| self.accepted_tokens as f64 / self.guessed_tokens as f64)
+    }
+}
+
 /// A request gets its tokens, then exactly one `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -73,7 +87,7 @@ pub enum Event {
         id: u32,
         text: String,
     },
-    Finished(Finish),
+    Finished(Finish, Savings),
     Failed(String),
 }
 
@@ -109,48 +123,4 @@ pub enum RequestError {
     UnknownToken { id: u32, vocabulary: usize },
     #[error("{name} must be {rule}")]
     Setting { name: &'static str, rule: String },
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// The most tokens in one sequence.
-    pub context: usize,
-    pub vocabulary: usize,
-    /// The most tokens in one step. A longer prompt takes several, between which other requests decode.
-    pub step_tokens: usize,
-    /// The most requests that run together.
-    pub running: usize,
-    pub kv_pages: usize,
-}
-
-impl Limits {
-    pub const STEP_TOKENS: usize = 256;
-
-    /// Lets the cache have half of the memory that is still free, and shortens the context if that is too little.
-    pub fn for_model(model: &Model, context: usize) -> Self {
-        let budget = machine::available_memory().map_or(usize::MAX, |bytes| (bytes / 2) as usize);
-        let kv_pages = (budget / (model.kv_bytes_per_token() * PAGE_TOKENS)).clamp(1, u32::MAX as usize);
-        Self {
-            context: context.min(kv_pages.saturating_mul(PAGE_TOKENS)),
-            vocabulary: model.vocabulary(),
-            step_tokens: Self::STEP_TOKENS,
-            running: 64,
-            kv_pages,
-        }
-    }
-
-    pub fn check(&self, request: &Request) -> Result<(), RequestError> {
-        let Self { context, vocabulary, .. } = *self;
-        let prompt = request.prompt.len();
-        request.check_settings()?;
-        if let Some(&id) = request.prompt.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(RequestError::UnknownToken { id, vocabulary });
-        }
-        match request.max_tokens {
-            _ if prompt == 0 => Err(RequestError::EmptyPrompt),
-            _ if prompt >= context => Err(RequestError::PromptTooLong { prompt, context }),
-            Some(reply) if reply > context - prompt => Err(RequestError::ReplyTooLong { prompt, reply, context }),
-            _ => Ok(()),
-        }
-    }
 }

@@ -1,77 +1,55 @@
-//! Continuous batching: each step runs one token of every decoding request, and fills up with prompts.
+//! Continuous batching: each step runs one token of every decoding request, and fills up with prompts or guesses.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
-use hone_graph::{Batch, Draw, PAGE_TOKENS, Sampling};
-use hone_models::{Codec, TextStream};
+use hone_graph::{Batch, Draw, PAGE_TOKENS};
+use hone_models::Codec;
 
-use crate::stop::StopFilter;
-use crate::{Error, Event, Finish, Limits, Listener, Model, Request, RequestError, Result};
+use crate::pages::PagePool;
+use crate::sequence::Sequence;
+use crate::speculation::Speculator;
+use crate::{Error, Event, Limits, Listener, Model, Request, RequestError, Result, Speculation};
 
-struct Sequence {
-    tokens: Vec<u32>,
-    /// How many of the tokens are in the cache.
-    cached: usize,
-    /// The length at which generation ends.
-    end: usize,
-    pages: Vec<u32>,
-    sampling: Sampling,
-    ignore_eos: bool,
-    text: TextStream,
-    stops: StopFilter,
-    listener: Box<dyn Listener>,
-    done: bool,
-}
-
-impl Sequence {
-    fn most_pages(&self) -> usize {
-        self.end.div_ceil(PAGE_TOKENS)
-    }
-
-    fn accept(&mut self, id: u32, codec: &Codec) {
-        self.tokens.push(id);
-        let at_stop_token = !self.ignore_eos && codec.stop_tokens.contains(&id);
-        let is_last = at_stop_token || self.tokens.len() == self.end;
-        let mut text = if at_stop_token { String::new() } else { self.text.push(&codec.tokenizer.token_bytes(id)) };
-        if is_last {
-            text += &self.text.finish();
-        }
-        let (mut text, at_stop_string) = self.stops.push(&text);
-        if is_last {
-            text += &self.stops.finish();
-        }
-        self.listener.send(Event::Token { id, text });
-        if at_stop_token || at_stop_string {
-            self.close(Event::Finished(Finish::Stop));
-        } else if is_last {
-            self.close(Event::Finished(Finish::Length));
-        }
-    }
-
-    fn close(&mut self, event: Event) {
-        self.listener.send(event);
-        self.done = true;
-    }
-}
-
-/// A request starts only when the most pages it could need are unpromised, so it never runs out. It takes them one
-/// by one as it grows, and an idle scheduler holds none, so memory follows what is really used.
+/// A request starts when its prompt fits, and takes pages as it grows. When they run out, the newest request gives
+/// its own back and waits; the oldest never does, so every request ends.
 pub struct Scheduler {
     model: Model,
     codec: Arc<Codec>,
     limits: Limits,
     waiting: VecDeque<Sequence>,
+    /// Oldest first.
     running: Vec<Sequence>,
-    free_pages: Vec<u32>,
-    pages_made: u32,
+    pages: PagePool,
+    speculator: Speculator,
+    favours_short_prompts: bool,
+    preemptions: usize,
+}
+
+/// A batch, with the draws for its outputs and the running sequences that they belong to.
+#[derive(Default)]
+struct Step {
+    batch: Batch,
+    draws: Vec<Draw>,
+    drawing: Vec<usize>,
 }
 
 impl Scheduler {
-    pub fn new(model: Model, codec: Arc<Codec>, limits: Limits) -> Self {
-        assert!(limits.context.div_ceil(PAGE_TOKENS) <= limits.kv_pages && limits.running.min(limits.step_tokens) > 0);
-        let (waiting, running, free_pages) = Default::default();
-        Self { model, codec, limits, waiting, running, free_pages, pages_made: 0 }
+    pub fn new(model: Model, codec: Arc<Codec>, limits: Limits, speculation: Speculation) -> Self {
+        assert!(limits.context.div_ceil(PAGE_TOKENS) <= limits.kv_pages);
+        assert!(limits.running.min(limits.step_tokens).min(limits.prompt_tokens_beside_streams) > 0);
+        Self {
+            model,
+            codec,
+            limits,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            pages: PagePool::new(limits.kv_pages, limits.shares_prefixes),
+            speculator: Speculator::new(speculation, limits),
+            favours_short_prompts: false,
+            preemptions: 0,
+        }
     }
 
     pub fn limits(&self) -> Limits {
@@ -90,8 +68,14 @@ impl Scheduler {
         self.running.len()
     }
 
+    /// Pages that running requests hold. Those kept only for their prefix do not count.
     pub fn pages_in_use(&self) -> usize {
-        self.pages_made as usize - self.free_pages.len()
+        self.pages.in_use()
+    }
+
+    /// How often a running request has been sent back to wait.
+    pub fn preemptions(&self) -> usize {
+        self.preemptions
     }
 
     pub fn submit(&mut self, request: Request, listener: Box<dyn Listener>) -> Result<(), RequestError> {
@@ -102,97 +86,156 @@ impl Scheduler {
 
     /// Takes a request that [`Limits::check`] has passed.
     pub(crate) fn enqueue(&mut self, request: Request, listener: Box<dyn Listener>) {
-        let Request { prompt, max_tokens, sampling, stop, ignore_eos, is_new_text } = request;
-        self.waiting.push_back(Sequence {
-            end: max_tokens.map_or(self.limits.context, |reply| prompt.len() + reply),
-            tokens: prompt,
-            cached: 0,
-            pages: Vec::new(),
-            sampling,
-            ignore_eos,
-            text: if is_new_text { TextStream::for_new_text(&self.codec.tokenizer) } else { TextStream::default() },
-            stops: StopFilter::new(stop),
-            listener,
-            done: false,
-        });
+        self.waiting.push_back(Sequence::new(request, listener, &self.codec, self.limits.context));
     }
 
     /// Runs one batch. A failure of the device ends the running requests, and the waiting ones go on.
     pub fn step(&mut self) {
         self.release_ended();
+        self.preempt();
         self.admit();
         if let Err(error) = self.run_batch() {
             self.fail_running(&error);
         }
         self.release_ended();
-        if self.is_idle() {
-            (self.free_pages, self.pages_made) = (Vec::new(), 0);
+        if self.is_idle() && self.pages.shrink() {
             self.model.clear_cache();
+            self.speculator.clear_cache();
         }
     }
 
     pub(crate) fn fail_running(&mut self, error: &Error) {
-        for sequence in self.running.iter_mut().filter(|sequence| !sequence.done) {
+        self.pages.forget_prefixes();
+        for sequence in self.running.iter_mut().filter(|sequence| !sequence.is_done()) {
             sequence.close(Event::Failed(error.to_string()));
         }
     }
 
     fn release_ended(&mut self) {
-        self.waiting.retain(|sequence| !sequence.listener.is_gone());
-        for ended in self.running.extract_if(.., |sequence| sequence.done || sequence.listener.is_gone()) {
-            self.free_pages.extend(ended.pages.iter().rev());
+        self.waiting.retain(|sequence| !sequence.has_ended());
+        for mut ended in self.running.extract_if(.., |sequence| sequence.has_ended()) {
+            self.pages.release(&mut ended.pages);
+        }
+    }
+
+    /// Pages that the running requests need for the tokens that they have.
+    fn promised_pages(&self) -> usize {
+        self.running.iter().map(Sequence::missing_pages).sum()
+    }
+
+    fn preempt(&mut self) {
+        while self.promised_pages() > self.pages.available()
+            && let Some(mut newest) = self.running.pop()
+        {
+            self.pages.release(&mut newest.pages);
+            self.waiting.push_front(newest);
+            self.preemptions += 1;
         }
     }
 
     fn admit(&mut self) {
-        let mut promised: usize = self.running.iter().map(Sequence::most_pages).sum();
         while self.running.len() < self.limits.running.min(self.limits.step_tokens)
-            && let Some(next) = self.waiting.pop_front_if(|next| promised + next.most_pages() <= self.limits.kv_pages)
+            && let Some(mut next) = self.waiting.pop_front()
         {
-            promised += next.most_pages();
+            self.pages.adopt(&mut next.pages, &next.tokens);
+            // A spare page for each running request keeps a newcomer from being preempted at once.
+            if self.promised_pages() + next.missing_pages() + self.running.len() > self.pages.available() {
+                self.pages.release(&mut next.pages);
+                return self.waiting.push_front(next);
+            }
             self.running.push(next);
         }
     }
 
     fn run_batch(&mut self) -> Result<()> {
-        let uncached = |sequence: &Sequence| sequence.tokens.len() - sequence.cached;
-        let mut room = self.limits.step_tokens - self.running.iter().filter(|sequence| uncached(sequence) == 1).count();
-        let (mut batch, mut draws, mut drawing) = (Batch::default(), Vec::new(), Vec::new());
-        for sequence in &mut self.running {
-            let mut len = 1;
-            if uncached(sequence) > 1 {
-                len = uncached(sequence).min(room);
-                room -= len;
-            }
-            if len == 0 {
-                continue;
-            }
-            let (start, end) = (sequence.cached, sequence.cached + len);
-            sequence.pages.resize_with(end.div_ceil(PAGE_TOKENS), || {
-                self.free_pages.pop().unwrap_or_else(|| {
-                    self.pages_made += 1;
-                    self.pages_made - 1
-                })
-            });
-            let draws_now = end == sequence.tokens.len();
-            batch.push(&sequence.tokens[start..end], start, sequence.pages.clone(), draws_now.into());
-            sequence.cached = end;
-            if draws_now {
-                draws.push(Draw { sampling: sequence.sampling, position: end });
-                drawing.push(sequence);
-            }
-        }
-        if batch.tokens.is_empty() {
+        let (streams, prompts): (Vec<_>, Vec<_>) =
+            (0..self.running.len()).partition(|&i| self.running[i].unread() == 1);
+        if self.running.is_empty() {
             return Ok(());
         }
-        let device = Arc::clone(self.model.device());
-        let chosen = device.sample(&self.model.run(&batch, &[])?[0], &draws)?;
-        for (sequence, token) in drawing.into_iter().zip(chosen) {
-            match token {
+        // Guesses use arithmetic that would otherwise wait for memory. Beside a prompt there is none to spare.
+        let only_decodes = prompts.is_empty();
+        if only_decodes {
+            self.speculator.guess(&mut self.running, &mut self.pages)?;
+        }
+        let mut step = Step::default();
+        streams.iter().for_each(|&index| self.add(&mut step, index, 1));
+        self.add_prompts(&mut step, prompts);
+
+        let (device, started) = (Arc::clone(self.model.device()), Instant::now());
+        let chosen = device.sample(&self.model.run(&step.batch, &[])?[0], &step.draws)?;
+        self.speculator.note_step(only_decodes.then_some(step.draws.len()), started.elapsed());
+        let mut chosen = &chosen[..];
+        for index in step.drawing {
+            let rows = 1 + self.running[index].guesses.tokens.len();
+            self.settle(index, chosen.split_off(..rows).expect("a row for each draw"));
+        }
+        Ok(())
+    }
+
+    /// Steps go in turn to the oldest prompt and to the shortest, so that neither kind waits for all of the other.
+    fn add_prompts(&mut self, step: &mut Step, mut prompts: Vec<usize>) {
+        let mut room = match step.batch.tokens.len() {
+            0 => self.limits.step_tokens,
+            streams => self.limits.prompt_tokens_beside_streams.min(self.limits.step_tokens.saturating_sub(streams)),
+        };
+        if self.favours_short_prompts {
+            prompts.sort_by_key(|&index| self.running[index].unread());
+        }
+        self.favours_short_prompts ^= true;
+        for index in prompts {
+            let sequence = &mut self.running[index];
+            self.pages.adopt(&mut sequence.pages, &sequence.tokens);
+            let mut len = sequence.unread().min(room);
+            room -= len;
+            // A chunk that ends with a page leaves no part of one for a request with the same prefix to repeat.
+            let overhang = (sequence.pages.filled + len) % PAGE_TOKENS;
+            if len < sequence.unread() && overhang < len {
+                len -= overhang;
+            }
+            if len > 0 {
+                self.add(step, index, len);
+            }
+        }
+    }
+
+    /// Adds the next `len` unread tokens of a running sequence, and its guesses.
+    fn add(&mut self, step: &mut Step, index: usize, len: usize) {
+        let sequence = &mut self.running[index];
+        let (start, end) = (sequence.pages.filled, sequence.pages.filled + len);
+        let tokens = [&sequence.tokens[start..end], &sequence.guesses.tokens].concat();
+        let draws = if end == sequence.tokens.len() { 1 + sequence.guesses.tokens.len() } else { 0 };
+        self.pages.grow(&mut sequence.pages, start + tokens.len());
+        step.batch.push(&tokens, start, sequence.pages.ids.clone(), draws);
+        step.draws.extend((0..draws).map(|ahead| sequence.draw(ahead)));
+        step.drawing.extend((draws > 0).then_some(index));
+        sequence.pages.filled = end;
+        self.pages.publish(&mut sequence.pages, &sequence.tokens);
+        if sequence.tokens.len() == sequence.prompt_len {
+            sequence.savings.cached_tokens = sequence.savings.cached_tokens.saturating_sub(len);
+        }
+    }
+
+    /// Takes the model's own choices for as long as they were guessed, and one more. So guesses change no reply.
+    fn settle(&mut self, index: usize, chosen: &[Option<u32>]) {
+        let sequence = &mut self.running[index];
+        let guesses = std::mem::take(&mut sequence.guesses.tokens);
+        let right = guesses.iter().zip(chosen).take_while(|(guess, chosen)| Some(**guess) == **chosen).count();
+        self.speculator.note_verdict(&sequence.guesses, guesses.len(), right);
+        sequence.savings.guessed_tokens += guesses.len();
+        for (row, token) in chosen[..=right].iter().enumerate() {
+            sequence.pages.filled = sequence.tokens.len();
+            sequence.savings.accepted_tokens += usize::from(row < right);
+            match *token {
                 Some(id) => sequence.accept(id, &self.codec),
                 None => sequence.close(Event::Failed(Error::NotFinite.to_string())),
             }
+            if sequence.is_done() {
+                break;
+            }
         }
-        Ok(())
+        let filled = sequence.pages.filled;
+        self.pages.truncate(&mut sequence.pages, filled);
+        self.pages.publish(&mut sequence.pages, &sequence.tokens);
     }
 }

@@ -1,9 +1,10 @@
 //! Logits and greedy text against `transformers`.
+#![allow(clippy::print_stdout)]
 
 use std::sync::{Arc, mpsc};
 
 use hone_cpu::Cpu;
-use hone_engine::{Engine, Event, Limits, LoadOptions, Model, Request, Scheduler};
+use hone_engine::{Event, Limits, LoadOptions, Model, Request, Scheduler, Speculation};
 use hone_graph::{Batch, Device, Fusion, KvType, Sampling, reference};
 use hone_models::{Checkpoint, Hub};
 use hone_testkit::{REAL_MODEL, TINY_MODELS, TinyModel, fixture, ids};
@@ -17,6 +18,7 @@ fn assert_logits_match(logits: &[f32], vocabulary: usize, expected: &Value) {
     let wanted = serde_json::from_value::<Vec<Vec<f32>>>(expected["logits"].clone()).unwrap().concat();
     assert_eq!(found.len(), wanted.len());
     let worst = found.iter().zip(&wanted).map(|(&a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+    println!("the worst of {} logits is off by {worst:e}", found.len());
     assert!(worst < 1e-3, "a logit is off by {worst}");
 }
 
@@ -39,11 +41,13 @@ fn check_on_cpu(checkpoint: &Checkpoint, expected: &Value) -> String {
     assert!(unfused_as_stored == found);
 
     let limits = Limits::for_model(&model, checkpoint.context);
-    let engine = Engine::start(Scheduler::new(model, Arc::clone(&checkpoint.codec), limits)).unwrap();
+    let mut scheduler = Scheduler::new(model, Arc::clone(&checkpoint.codec), limits, Speculation::OFF);
     let (sender, events) = mpsc::channel();
-    engine
-        .submit(Request { max_tokens: Some(48), ..Request::new(ids(&expected["chat_ids"]), Sampling::GREEDY) }, sender)
-        .unwrap();
+    let request = Request { max_tokens: Some(48), ..Request::new(ids(&expected["chat_ids"]), Sampling::GREEDY) };
+    scheduler.submit(request, Box::new(sender)).unwrap();
+    while !scheduler.is_idle() {
+        scheduler.step();
+    }
     let pieces =
         events.iter().filter_map(|event| if let Event::Token { id, text } = event { Some((id, text)) } else { None });
     let (greedy, text): (Vec<_>, String) = pieces.unzip();

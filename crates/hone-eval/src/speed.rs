@@ -34,39 +34,56 @@ impl Workload {
 
     /// Tokens a second, for each of `repeats` runs.
     pub fn measure(&self, model: &mut Model, repeats: usize, seed: u64) -> Result<Vec<f64>> {
-        let mut rng = fastrand::Rng::with_seed(seed);
+        self.measure_with(model, repeats, seed, run_and_wait)
+    }
+
+    /// The same, with `run_timed` in charge of the steps that are timed.
+    pub(crate) fn measure_with(
+        &self,
+        model: &mut Model,
+        repeats: usize,
+        seed: u64,
+        mut run_timed: impl FnMut(&mut Model, &Batch) -> Result<()>,
+    ) -> Result<Vec<f64>> {
+        let (mut rng, vocabulary) = (fastrand::Rng::with_seed(seed), model.vocabulary() as u32);
         let pages = self.context().div_ceil(PAGE_TOKENS);
-        let mut feed = |sequences: std::ops::Range<usize>, start: usize, len: usize, outputs: usize| {
+        let mut batch = |sequences: std::ops::Range<usize>, start: usize, len: usize, outputs: usize| {
             let mut batch = Batch::default();
             for first_page in sequences.map(|sequence| sequence * pages) {
-                let tokens: Vec<_> = (0..len).map(|_| rng.u32(..model.vocabulary() as u32)).collect();
+                let tokens: Vec<_> = (0..len).map(|_| rng.u32(..vocabulary)).collect();
                 let pages = (first_page..first_page + (start + len).div_ceil(PAGE_TOKENS)).map(|page| page as u32);
                 batch.push(&tokens, start, pages.collect(), outputs);
             }
-            let device = std::sync::Arc::clone(model.device());
-            // Copying the logits out waits for a device that works ahead of its caller.
-            Ok::<_, hone_engine::Error>(device.download(&model.run(&batch, &[])?[0]).map(drop)?)
+            batch
         };
         // One small step touches every weight before anything is timed.
-        feed(0..1, 0, self.depth.min(8), 1)?;
+        run_and_wait(model, &batch(0..1, 0, self.depth.min(8), 1))?;
         let mut rates = Vec::new();
         for repeat in 0..repeats {
             let mut started = Instant::now();
             for sequence in (0..self.sequences).filter(|_| self.steps == 0 || repeat == 0) {
                 for start in (0..self.depth).step_by(Limits::STEP_TOKENS) {
                     let len = Limits::STEP_TOKENS.min(self.depth - start);
-                    feed(sequence..sequence + 1, start, len, usize::from(start + len == self.depth))?;
+                    let chunk = batch(sequence..sequence + 1, start, len, usize::from(start + len == self.depth));
+                    if self.steps == 0 { run_timed(model, &chunk)? } else { run_and_wait(model, &chunk)? }
                 }
             }
             if self.steps > 0 {
                 started = Instant::now();
-                (0..self.steps).try_for_each(|step| feed(0..self.sequences, self.depth + step, 1, 1))?;
+                (0..self.steps)
+                    .try_for_each(|step| run_timed(model, &batch(0..self.sequences, self.depth + step, 1, 1)))?;
             }
             let timed = if self.steps > 0 { self.steps } else { self.depth };
             rates.push((self.sequences * timed) as f64 / started.elapsed().as_secs_f64());
         }
         Ok(rates)
     }
+}
+
+/// Copying the logits out waits for a device that works ahead of its caller.
+fn run_and_wait(model: &mut Model, batch: &Batch) -> Result<()> {
+    let device = std::sync::Arc::clone(model.device());
+    Ok(device.download(&model.run(batch, &[])?[0]).map(drop)?)
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {

@@ -1,8 +1,10 @@
 //! What a device must do. Its memory is opaque: nothing above this trait sees a host slice without asking for a copy.
 
 use std::any::Any;
+use std::ops::Range;
+use std::time::Instant;
 
-use crate::{Format, KvShape, KvType, Plan, Segment, WeightInfo};
+use crate::{Ceilings, Format, KvShape, KvType, Plan, Segment, WeightInfo};
 
 /// A failure of the device itself, such as running out of its memory.
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +50,8 @@ opaque!(
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch {
     pub tokens: Vec<u32>,
-    /// Consecutive runs of `tokens`. No two write to the same page.
+    /// Consecutive runs of `tokens`. One may read pages that another writes; two that write the same position
+    /// write the same values.
     pub segments: Vec<Segment>,
     /// The rows whose result is wanted.
     pub outputs: Vec<usize>,
@@ -115,11 +118,22 @@ pub trait Program: Send {
         inputs: &[&Buffer],
         outputs: &mut [Buffer],
     ) -> Result<(), DeviceError>;
+
+    /// Runs one batch of a graph without inputs, and says when each of the plan's nodes ran.
+    fn run_timed(
+        &mut self,
+        batch: &Batch,
+        cache: &mut Cache,
+        outputs: &mut [Buffer],
+    ) -> Result<Vec<Range<Instant>>, DeviceError>;
 }
 
 pub trait Device: Send + Sync {
     /// What runs the work, for reports.
     fn describe(&self) -> String;
+
+    /// Measures how fast it can read and multiply, with a buffer of `buffer_bytes`.
+    fn ceilings(&self, buffer_bytes: usize) -> Result<Ceilings, DeviceError>;
 
     /// Whether products with weights of `format` read int8 activations.
     fn takes_int8(&self, format: Format) -> bool;

@@ -183,6 +183,16 @@ impl Op {
         }
     }
 
+    /// Whether a row of its output depends on that row of its inputs alone, wherever in a sequence it stands.
+    pub(crate) fn is_row_by_row(&self) -> bool {
+        match self {
+            Self::Linear { .. } | Self::GatedLinear { .. } | Self::Norm(_) | Self::AddNorm(_) => true,
+            Self::Silu | Self::Multiply | Self::Add | Self::Quantize => true,
+            Self::Embed { .. } | Self::Rotary(_) | Self::Gather => false,
+            Self::CacheWrite { .. } | Self::Attention { .. } | Self::RotaryCacheWrite { .. } => false,
+        }
+    }
+
     /// The weights that this op multiplies its input by.
     pub fn matrices(&self) -> Vec<WeightId> {
         match self {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Form, Format, Graph, Node, Op, Value, ValueId};
+use crate::{Form, Format, Graph, Node, Op, Space, Value, ValueId};
 
 /// One node in the place of several.
 struct Replacement {
@@ -69,6 +69,51 @@ fn apply(graph: &mut Graph, pattern: Pattern) {
         }
     }
     graph.nodes = nodes.into_iter().flatten().collect();
+}
+
+/// Moves each gather ahead of the row-by-row ops that feed only it, so that they skip the rows that nobody asked for.
+pub(crate) fn gather_early(graph: &mut Graph) {
+    let wiring = Wiring::of(graph);
+    let mut narrowed = vec![false; graph.nodes.len()];
+    for (index, node) in graph.nodes.iter().enumerate().rev() {
+        let only_gathered = |id: &ValueId| {
+            let is_narrow = |(reader, node): (usize, &Node)| narrowed[reader] || node.op == Op::Gather;
+            !graph.outputs.contains(id) && graph.value(*id).space == Space::Tokens && wiring.readers(*id).all(is_narrow)
+        };
+        narrowed[index] = node.op.is_row_by_row() && node.outputs.iter().all(only_gathered);
+    }
+    // Each value's twin with only the wanted rows. A narrowed value is its own.
+    let mut twins = HashMap::new();
+    for (mut node, is_narrowed) in std::mem::take(&mut graph.nodes).into_iter().zip(narrowed) {
+        let narrow = |graph: &Graph, id| Value { space: Space::Outputs, ..graph.value(id) };
+        if node.op == Op::Gather && twins.get(&node.inputs[0]) == Some(&node.inputs[0]) {
+            // Whatever wrote its input now writes its output.
+            let (old, new) = (node.inputs[0], node.outputs[0]);
+            let uses = graph.nodes.iter_mut().flat_map(|node| node.inputs.iter_mut().chain(&mut node.outputs));
+            uses.filter(|id| **id == old).for_each(|id| *id = new);
+            twins.insert(old, new);
+            continue;
+        }
+        if is_narrowed {
+            for id in &mut node.inputs {
+                *id = *twins.entry(*id).or_insert_with(|| {
+                    let twin = graph.add_value(narrow(graph, *id));
+                    graph.nodes.push(Node {
+                        op: Op::Gather,
+                        inputs: vec![*id],
+                        outputs: vec![twin],
+                        stage: node.stage,
+                    });
+                    twin
+                });
+            }
+            for &id in &node.outputs {
+                graph.values[id.0] = narrow(graph, id);
+                twins.insert(id, id);
+            }
+        }
+        graph.nodes.push(node);
+    }
 }
 
 /// Fuses what can be fused before activations are quantized.

@@ -31,6 +31,7 @@ pub struct Plan {
 impl Plan {
     /// `takes_int8` says for which weight formats the device wants int8 activations.
     pub fn new(mut graph: Graph, fusion: Fusion, takes_int8: impl Fn(Format) -> bool) -> Self {
+        passes::gather_early(&mut graph);
         if fusion == Fusion::On {
             passes::fuse(&mut graph);
         }

@@ -67,3 +67,8 @@ pub fn bytes_text(bytes: u64) -> String {
         _ => format!("{:.2} GB", bytes as f64 / 1e9),
     }
 }
+
+/// Reads a size as people type it, such as `90MB`, `2g` or `1.5 GiB`.
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    parse_size::parse_size(text.trim()).map_err(|_| "write a size such as 800MB or 1.5GiB".to_owned())
+}

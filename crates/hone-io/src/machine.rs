@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sysinfo::{CpuRefreshKind, System};
+use sysinfo::{CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::Error;
 
@@ -19,13 +19,40 @@ pub fn cpu_name() -> String {
     brand.unwrap_or(std::env::consts::ARCH).to_owned()
 }
 
+/// In bytes. A figure is `None` where the system does not give it.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// What this process holds.
+    pub resident: u64,
+    /// What more can be had without swapping.
+    pub machine: Option<u64>,
+    /// What more its cgroup allows, if that or one above it has a limit.
+    pub cgroup: Option<u64>,
+}
+
+impl Memory {
+    pub fn now() -> Self {
+        let (mut system, ids) = (System::new(), Vec::from_iter(sysinfo::get_current_pid()));
+        system.refresh_memory();
+        let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&ids), false, only_memory);
+        let process = ids.first().and_then(|&id| system.process(id));
+        // In a container, the process's own cgroup is often visible only as the root.
+        let limits = process.and_then(|process| process.cgroup_limits()).into_iter().chain(system.cgroup_limits());
+        let limits = limits.filter(|limits| limits.total_memory < system.total_memory());
+        Self {
+            resident: process.map_or(0, |process| process.memory()),
+            machine: Some(system.available_memory()).filter(|&bytes| bytes > 0),
+            // Page cache counts against a cgroup but is given back on demand, so only resident memory is taken off.
+            cgroup: limits.map(|limits| limits.total_memory.saturating_sub(limits.rss)).min(),
+        }
+    }
+}
+
 /// Bytes that can be had without swapping, within any cgroup limit; `None` where the system does not say.
 pub fn available_memory() -> Option<u64> {
-    let mut system = System::new();
-    system.refresh_memory();
-    // Page cache counts against a cgroup but is given back on demand, so only resident memory is taken off.
-    let in_cgroup = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    Some(system.available_memory().min(in_cgroup)).filter(|&bytes| bytes > 0)
+    let memory = Memory::now();
+    memory.machine.into_iter().chain(memory.cgroup).min()
 }
 
 pub fn require_memory(what: &'static str, needed: u64, remedy: &'static str) -> Result<(), Error> {

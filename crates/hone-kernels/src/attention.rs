@@ -5,16 +5,17 @@
 
 use std::ops::Range;
 
-use half::f16;
-
+use crate::float_tile::{FLOAT_TOKENS, Strided, add_float_products};
+use crate::kv::{Cached, Head, with_element};
 use crate::pool::SharedOutput;
-use crate::simd::{Element, LANES, Simd, dispatch};
-use crate::tile::{FLOAT_TOKENS, Strided, add_float_products, with_constant};
-use crate::{Kernels, KvCache, KvType, PAGE_TOKENS};
+use crate::simd::{LANES, Simd, dispatch, with_constant};
+use crate::{Kernels, KvCache, PAGE_TOKENS};
 
 const SPAN: usize = 8 * PAGE_TOKENS;
 /// Tokens in one task. They pass over a span while it is in cache.
 const TASK_TOKENS: usize = 24;
+/// With fewer tasks than this for each thread, each is cut into its spans.
+const TASKS_PER_THREAD: usize = 8;
 
 /// Consecutive rows of a batch that continue one sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +28,7 @@ pub struct Segment {
 }
 
 /// Some tokens of one sequence, and the query heads that share one cached head.
+#[derive(Clone)]
 struct Task<'a> {
     cache: &'a KvCache,
     layer: usize,
@@ -35,6 +37,15 @@ struct Task<'a> {
     group: usize,
     first_row: usize,
     positions: Range<usize>,
+    /// The cached positions to read, from the start of a span.
+    read: Range<usize>,
+}
+
+/// A task's result, with a softmax and a row of `head_dim` for each token and query head.
+struct Mixed {
+    softmaxes: Vec<Softmax>,
+    /// Not yet divided by the softmaxes' totals.
+    sums: Vec<f32>,
 }
 
 /// The softmax of one query over the spans so far: the largest score, and the sum of weights relative to it.
@@ -64,40 +75,102 @@ impl Kernels {
                 // Later tokens cost more and go first, so that the threads finish together.
                 for offset in (0..*len).step_by(TASK_TOKENS).rev() {
                     let positions = start + offset..start + (offset + TASK_TOKENS).min(*len);
-                    tasks.push(Task { cache, layer, pages, head, group, first_row: row + offset, positions });
+                    tasks.push(Task {
+                        cache,
+                        layer,
+                        pages,
+                        head,
+                        group,
+                        first_row: row + offset,
+                        read: 0..positions.end,
+                        positions,
+                    });
                 }
             }
             row += len;
         }
         let (output, part) = (SharedOutput::new(output), group * shape.head_dim);
-        self.pool.run(tasks.len(), |index| {
-            let task = &tasks[index];
-            let starts = (0..task.positions.len()).map(|t| (task.first_row + t) * width + task.head * part);
+        let start = |task: &Task<'_>, token: usize| (task.first_row + token) * width + task.head * part;
+        let compute = |task: &Task<'_>| {
             let mut scaled = Vec::with_capacity(task.positions.len() * part);
-            starts.clone().for_each(|at| scaled.extend(queries[at..at + part].iter().map(|q| q * scale)));
-            let mixed = match cache.kv_type() {
-                KvType::F32 => dispatch!(self.isa, |simd| task.run::<_, f32>(simd, &scaled)),
-                KvType::F16 => dispatch!(self.isa, |simd| task.run::<_, f16>(simd, &scaled)),
-            };
-            for (at, mixed) in starts.zip(mixed.chunks_exact(part)) {
-                // SAFETY: each pair of row and cached head belongs to one task.
-                unsafe { output.part(at, part) }.copy_from_slice(mixed);
+            for token in 0..task.positions.len() {
+                scaled.extend(queries[start(task, token)..][..part].iter().map(|q| q * scale));
             }
-        });
+            with_element!(cache.kv_type(), E => dispatch!(self.isa, |simd| task.run::<_, E>(simd, &scaled)))
+        };
+        let finish = |task: &Task<'_>, mixed: Mixed| {
+            for (row, (sums, softmax)) in mixed.sums.chunks_exact(shape.head_dim).zip(mixed.softmaxes).enumerate() {
+                // SAFETY: each pair of row and cached head belongs to one task.
+                let out = unsafe { output.part(start(task, row / group) + row % group * shape.head_dim, sums.len()) };
+                out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / softmax.total);
+            }
+        };
+        // A few long rows would leave threads idle, or keep one busy when the rest are done.
+        let threads = self.pool.threads();
+        let is_lumpy = threads > 1 && tasks.len() < TASKS_PER_THREAD * threads;
+        if !is_lumpy || tasks.iter().any(|task| task.positions.len() == TASK_TOKENS) {
+            return self.pool.run(tasks.len(), |index| finish(&tasks[index], compute(&tasks[index])));
+        }
+        let mut pieces = self.pool.map(tasks.iter().flat_map(Task::spans), |span| compute(&span)).into_iter();
+        for task in &tasks {
+            let mut mixed = pieces.next().expect("a task has a span");
+            for (span, next) in task.spans().skip(1).zip(pieces.by_ref()) {
+                dispatch!(self.isa, |simd| mixed.merge(simd, &next, task.first_seeing(span.read.start)));
+            }
+            finish(task, mixed);
+        }
     }
 }
 
-impl Task<'_> {
-    /// `queries` and the result have one row of `head_dim` for each token and query head.
+impl Mixed {
+    /// Takes in the result of the next span, exactly as [`Task::run`] would have.
     #[inline(always)]
-    fn run<S: Simd, E: Element>(&self, simd: S, queries: &[f32]) -> Vec<f32> {
+    fn merge<S: Simd>(&mut self, simd: S, next: &Self, first_row: usize) {
+        let head_dim = self.sums.len() / self.softmaxes.len();
+        for row in first_row..self.softmaxes.len() {
+            let factors = self.softmaxes[row].merge(next.softmaxes[row]);
+            let dims = row * head_dim..(row + 1) * head_dim;
+            for (sums, next) in self.sums[dims.clone()].chunks_mut(LANES).zip(next.sums[dims].chunks(LANES)) {
+                blend(simd, sums, simd.load_prefix(next), factors);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn blend<S: Simd>(simd: S, earlier: &mut [f32], next: S::Floats, factors: [f32; 2]) {
+    let kept = simd.mul(simd.load_prefix(earlier), simd.splat(factors[0]));
+    simd.store_prefix(simd.mul_add(next, simd.splat(factors[1]), kept), earlier);
+}
+
+impl Task<'_> {
+    fn spans(&self) -> impl Iterator<Item = Self> {
+        self.read
+            .clone()
+            .step_by(SPAN)
+            .map(|start| Self { read: start..self.read.end.min(start + SPAN), ..self.clone() })
+    }
+
+    /// The first row whose token is at or after the start of a span.
+    fn first_seeing(&self, span: usize) -> usize {
+        span.saturating_sub(self.positions.start) * self.group
+    }
+
+    #[inline(always)]
+    fn head<E: Cached>(&self, position: usize) -> Head<'_, E> {
+        self.cache.head(self.layer, self.pages[position / PAGE_TOKENS], self.head)
+    }
+
+    /// `queries` has one row of `head_dim` for each token and query head.
+    #[inline(always)]
+    fn run<S: Simd, E: Cached>(&self, simd: S, queries: &[f32]) -> Mixed {
         let head_dim = self.cache.shape(self.layer).head_dim;
         let rows = self.positions.len() * self.group;
         let mut softmaxes = vec![Softmax { largest: f32::NEG_INFINITY, total: 0.0 }; rows];
         let mut mixed = vec![0.0; rows * head_dim];
         let mut scores = [[0.0; SPAN]; FLOAT_TOKENS];
-        for span in (0..self.positions.end).step_by(SPAN) {
-            let first_seeing = span.saturating_sub(self.positions.start) * self.group;
+        for span in self.read.clone().step_by(SPAN) {
+            let first_seeing = self.first_seeing(span);
             for row in (first_seeing..rows).step_by(FLOAT_TOKENS) {
                 let (queries, mixed) = (&queries[row * head_dim..], &mut mixed[row * head_dim..]);
                 let (softmaxes, scores) = (&mut softmaxes[row..], &mut scores);
@@ -107,24 +180,33 @@ impl Task<'_> {
                         visible[t] = SPAN.min(self.positions.start + (row + t) / self.group + 1 - span);
                     }
                     self.score::<S, E, T>(simd, span, visible[T - 1], queries, row == first_seeing, scores);
-                    let mut blend = [[0.0; 2]; T];
+                    let mut factors = [[0.0; 2]; T];
                     for t in 0..T {
-                        let weights = &mut scores[t][..visible[T - 1].next_multiple_of(LANES)];
-                        blend[t] = softmaxes[t].merge(softmax(simd, weights, visible[t]));
+                        let weights = &mut scores[t][..visible[t].next_multiple_of(LANES)];
+                        factors[t] = softmaxes[t].merge(softmax(simd, weights, visible[t]));
+                        if E::HAS_SCALES {
+                            self.scale_weights::<E>(span, &mut weights[..visible[t]]);
+                        }
                     }
-                    self.mix::<S, E, T>(simd, span, visible[T - 1], scores, blend, mixed);
+                    self.mix::<S, E, T>(simd, span, visible, scores, factors, mixed);
                 });
             }
         }
-        for (mixed, softmax) in mixed.chunks_exact_mut(head_dim).zip(&softmaxes) {
-            mixed.iter_mut().for_each(|value| *value /= softmax.total);
+        Mixed { softmaxes, sums: mixed }
+    }
+
+    /// Folds the scale of each value into its weight.
+    #[inline(always)]
+    fn scale_weights<E: Cached>(&self, span: usize, weights: &mut [f32]) {
+        for (page, weights) in weights.chunks_mut(PAGE_TOKENS).enumerate() {
+            let scales = &self.head::<E>(span + page * PAGE_TOKENS).scales[1];
+            weights.iter_mut().zip(scales).for_each(|(weight, scale)| *weight *= scale);
         }
-        mixed
     }
 
     /// Multiplies `T` queries by the first `count` keys of a span. `cold` says that the span comes from memory.
     #[inline(always)]
-    fn score<S: Simd, E: Element, const T: usize>(
+    fn score<S: Simd, E: Cached, const T: usize>(
         &self,
         simd: S,
         span: usize,
@@ -135,45 +217,56 @@ impl Task<'_> {
     ) {
         let head_dim = self.cache.shape(self.layer).head_dim;
         for at in (0..count).step_by(LANES) {
-            let (page, part) = ((span + at) / PAGE_TOKENS, at % PAGE_TOKENS / LANES);
-            let (keys, values) = self.cache.head::<E>(self.layer, self.pages[page], self.head);
+            let (Head { keys, values, scales }, part) = (self.head::<E>(span + at), at % PAGE_TOKENS / LANES);
             if cold {
                 prefetch(simd, &values[part * head_dim..][..head_dim]);
-                if let Some(&next) = self.pages.get(page + 1) {
-                    prefetch(simd, &self.cache.head::<E>(self.layer, next, self.head).0[part * head_dim..][..head_dim]);
+                if (span + at) / PAGE_TOKENS + 1 < self.pages.len() {
+                    prefetch(simd, &self.head::<E>(span + at + PAGE_TOKENS).keys[part * head_dim..][..head_dim]);
                 }
             }
             let keys = &keys[part * head_dim..][..head_dim];
             let sums = add_float_products(simd, keys, Strided::rows(queries, head_dim), [simd.splat(0.0); T]);
             for t in 0..T {
-                simd.store_prefix(sums[t], &mut scores[t][at..at + LANES]);
+                let score = if E::HAS_SCALES {
+                    simd.mul(sums[t], simd.load_prefix(&scales[0][part * LANES..]))
+                } else {
+                    sums[t]
+                };
+                simd.store_prefix(score, &mut scores[t][at..at + LANES]);
             }
         }
     }
 
-    /// Weighs the first `count` values of a span, and blends the result into `mixed`.
+    /// Weighs the values of a span that each query sees, and blends the result into `mixed`.
     #[inline(always)]
-    fn mix<S: Simd, E: Element, const T: usize>(
+    fn mix<S: Simd, E: Cached, const T: usize>(
         &self,
         simd: S,
         span: usize,
-        count: usize,
+        visible: [usize; T],
         weights: &[[f32; SPAN]; FLOAT_TOKENS],
-        blend: [[f32; 2]; T],
+        factors: [[f32; 2]; T],
         mixed: &mut [f32],
     ) {
         let head_dim = self.cache.shape(self.layer).head_dim;
+        let count = visible[0];
         for part in 0..head_dim.div_ceil(LANES) {
             let mut sums = [simd.splat(0.0); T];
             for at in (0..count).step_by(PAGE_TOKENS) {
-                let (_, values) = self.cache.head::<E>(self.layer, self.pages[(span + at) / PAGE_TOKENS], self.head);
-                let values = &values[part * PAGE_TOKENS..][..PAGE_TOKENS.min(count - at)];
+                let values = &self.head::<E>(span + at).values[part * PAGE_TOKENS..][..PAGE_TOKENS.min(count - at)];
                 sums = add_float_products(simd, values, Strided::rows(&weights.as_flattened()[at..], SPAN), sums);
             }
+            // A weight of zero would not hide a later token's NaN from a page that other requests share.
+            for at in count..visible[T - 1] {
+                let value = E::load(simd, &self.head::<E>(span + at).values[part * PAGE_TOKENS + at % PAGE_TOKENS]);
+                for t in 0..T {
+                    if at < visible[t] {
+                        sums[t] = simd.mul_add(value, simd.splat(weights[t][at]), sums[t]);
+                    }
+                }
+            }
             for t in 0..T {
-                let mixed = &mut mixed[t * head_dim + part * LANES..(t + 1) * head_dim];
-                let earlier = simd.mul(simd.load_prefix(mixed), simd.splat(blend[t][0]));
-                simd.store_prefix(simd.mul_add(sums[t], simd.splat(blend[t][1]), earlier), mixed);
+                blend(simd, &mut mixed[t * head_dim + part * LANES..(t + 1) * head_dim], sums[t], factors[t]);
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Sums of outer products of rows, from which calibration takes its Hessians.
 
 use crate::Kernels;
+use crate::float_tile::{Strided, float_products};
 use crate::simd::{LANES, dispatch};
-use crate::tile::{Strided, float_products};
 
 /// Rows per pass: a panel of this depth stays in the first-level cache.
 const DEPTH: usize = 256;

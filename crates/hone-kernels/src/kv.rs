@@ -1,12 +1,14 @@
 //! Pages of cached keys and values, laid out for the attention tiles.
 //!
 //! Within one head of one page, keys stand as `[16 positions]` for each dimension, so that a lane is a position,
-//! and values as `[16 dimensions]` for each position, so that a lane is a dimension.
+//! and values as `[16 dimensions]` for each position, so that a lane is a dimension. In 8 bits, a scale for each
+//! key and for each value follows them.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::simd::{AlignedBytes, Element, LANES};
+use crate::memory::{AlignedBytes, Arena};
+use crate::simd::{Element, LANES};
 
 /// Positions in one page.
 pub const PAGE_TOKENS: usize = 32;
@@ -17,13 +19,18 @@ pub enum KvType {
     F32,
     #[default]
     F16,
+    /// Bytes, with an f32 scale for each head of each token.
+    Q8,
 }
 
 impl KvType {
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Q8];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
+            Self::Q8 => "q8",
         }
     }
 
@@ -31,6 +38,7 @@ impl KvType {
         match self {
             Self::F32 => 4,
             Self::F16 => 2,
+            Self::Q8 => 1,
         }
     }
 }
@@ -44,7 +52,12 @@ pub struct KvShape {
 
 impl KvShape {
     pub fn bytes_per_token(self, kv_type: KvType) -> usize {
-        self.heads * self.head_vectors() * LANES / PAGE_TOKENS * kv_type.element_bytes()
+        self.heads * self.head_bytes(kv_type) / PAGE_TOKENS
+    }
+
+    fn head_bytes(self, kv_type: KvType) -> usize {
+        let scales = if kv_type == KvType::Q8 { size_of::<Scales>() } else { 0 };
+        self.head_vectors() * LANES * kv_type.element_bytes() + scales
     }
 
     fn key_vectors(self) -> usize {
@@ -56,28 +69,98 @@ impl KvShape {
     }
 }
 
+/// Of the keys, then of the values.
+type Scales = [[f32; PAGE_TOKENS]; 2];
+
+/// A type that keys and values are stored in.
+pub(crate) trait Cached: Element {
+    const HAS_SCALES: bool = false;
+
+    /// What one head's values are divided by before they are stored.
+    fn scale(_values: &[f32]) -> f32 {
+        1.0
+    }
+
+    fn narrow(values: [f32; LANES], scale: f32) -> [Self; LANES];
+}
+
+impl Cached for f32 {
+    fn narrow(values: [f32; LANES], _: f32) -> [f32; LANES] {
+        values
+    }
+}
+
+impl Cached for f16 {
+    fn narrow(values: [f32; LANES], _: f32) -> [f16; LANES] {
+        let mut halves = [f16::ZERO; LANES];
+        halves.convert_from_f32_slice(&values.map(|x| x.clamp(-65504.0, 65504.0)));
+        halves
+    }
+}
+
+impl Cached for i8 {
+    const HAS_SCALES: bool = true;
+
+    // Magnitudes order as their bits do, with NaN above all: integers cannot carry a NaN, so the scale does.
+    fn scale(values: &[f32]) -> f32 {
+        f32::from_bits(values.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0)) / 127.0
+    }
+
+    fn narrow(values: [f32; LANES], scale: f32) -> [i8; LANES] {
+        // Adding this leaves the nearest integer in the lowest bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
+        values.map(|x| (x * inverse + ROUNDER).to_bits() as i8)
+    }
+}
+
+/// Evaluates `$body` with the type `$name` as the element of `$kv_type`.
+macro_rules! with_element {
+    ($kv_type:expr, $name:ident => $body:expr) => {
+        $crate::kv::with_element!($kv_type, $name, $body, F32 f32, F16 half::f16, Q8 i8)
+    };
+    ($kv_type:expr, $name:ident, $body:expr, $($variant:ident $element:ty),+) => {
+        match $kv_type {
+            $($crate::KvType::$variant => {
+                type $name = $element;
+                $body
+            })+
+        }
+    };
+}
+pub(crate) use with_element;
+
+/// One head of one page.
+pub(crate) struct Head<'a, E> {
+    pub keys: &'a [[E; LANES]],
+    pub values: &'a [[E; LANES]],
+    /// Empty for a type without scales.
+    pub scales: &'a [[f32; PAGE_TOKENS]],
+}
+
 /// Pages that each hold the same 32 positions of every layer. Memory is taken only as pages are asked for.
 pub struct KvCache {
     kv_type: KvType,
-    /// Each layer's shape, and the vector at which it starts in a page.
+    /// Each layer's shape, and the byte at which it starts in a page.
     layers: Vec<(KvShape, usize)>,
     page_bytes: usize,
     pages: Vec<AlignedBytes>,
+    arena: Arena,
 }
 
 impl KvCache {
     pub fn new(kv_type: KvType, shapes: &[KvShape]) -> Self {
-        let (mut layers, mut vectors) = (Vec::new(), 0);
+        let (mut layers, mut page_bytes) = (Vec::new(), 0);
         for &shape in shapes {
-            layers.push((shape, vectors));
-            vectors += shape.heads * shape.head_vectors();
+            layers.push((shape, page_bytes));
+            page_bytes += shape.heads * shape.head_bytes(kv_type);
         }
-        Self { kv_type, layers, page_bytes: vectors * LANES * kv_type.element_bytes(), pages: Vec::new() }
+        Self { kv_type, layers, page_bytes, pages: Vec::new(), arena: Arena::default() }
     }
 
     /// Makes every page below `count` usable.
     pub fn grow_to(&mut self, count: usize) {
-        self.pages.resize_with(count.max(self.pages.len()), || AlignedBytes::zeroed(self.page_bytes));
+        self.pages.resize_with(count.max(self.pages.len()), || self.arena.zeroed(self.page_bytes));
     }
 
     pub(crate) fn kv_type(&self) -> KvType {
@@ -88,52 +171,46 @@ impl KvCache {
         self.layers[layer].0
     }
 
-    /// The keys and the values of one head in one page.
     #[inline(always)]
-    pub(crate) fn head<E: Element>(&self, layer: usize, page: u32, head: usize) -> (&[[E; LANES]], &[[E; LANES]]) {
+    pub(crate) fn head<E: Cached>(&self, layer: usize, page: u32, head: usize) -> Head<'_, E> {
         let (shape, start) = self.layers[layer];
-        let vectors = &self.pages[page as usize].as_slice()[start + head * shape.head_vectors()..];
-        vectors[..shape.head_vectors()].split_at(shape.key_vectors())
+        let len = shape.head_bytes(self.kv_type);
+        let bytes = &self.pages[page as usize].as_slice::<u8>()[start + head * len..][..len];
+        let (vectors, scales) = bytes.split_at(shape.head_vectors() * size_of::<[E; LANES]>());
+        let (keys, values) = bytemuck::cast_slice(vectors).split_at(shape.key_vectors());
+        Head { keys, values, scales: if E::HAS_SCALES { bytemuck::cast_slice(scales) } else { &[] } }
     }
 
     /// Stores one token's keys and values at `position` of the sequence that owns `pages`.
     pub fn write(&mut self, layer: usize, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
-        let (page, slot) = (pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
-        match self.kv_type {
-            KvType::F32 => self.write_as(layer, page, slot, keys, values, |lanes| lanes),
-            KvType::F16 => self.write_as(layer, page, slot, keys, values, |lanes| {
-                let mut halves = [f16::ZERO; LANES];
-                halves.convert_from_f32_slice(&lanes.map(|x| x.clamp(-65504.0, 65504.0)));
-                halves
-            }),
+        let ((shape, start), slot) = (self.layers[layer], position % PAGE_TOKENS);
+        assert!(keys.len() == shape.heads * shape.head_dim && values.len() == keys.len());
+        let page = &mut self.pages[pages[position / PAGE_TOKENS] as usize].as_mut_slice::<u8>()[start..];
+        let heads = keys.chunks(shape.head_dim).zip(values.chunks(shape.head_dim));
+        for ((keys, values), head) in heads.zip(page.chunks_exact_mut(shape.head_bytes(self.kv_type))) {
+            with_element!(self.kv_type, E => write_head::<E>(shape, head, slot, keys, values));
         }
     }
+}
 
-    fn write_as<E: Element>(
-        &mut self,
-        layer: usize,
-        page: usize,
-        slot: usize,
-        keys: &[f32],
-        values: &[f32],
-        convert: impl Fn([f32; LANES]) -> [E; LANES],
-    ) {
-        let (shape, start) = self.layers[layer];
-        assert!(keys.len() == shape.heads * shape.head_dim && values.len() == keys.len());
-        let stored = |part: &[f32]| {
-            let padded = || std::array::from_fn(|i| part.get(i).copied().unwrap_or(0.0));
-            convert(part.first_chunk().copied().unwrap_or_else(padded))
-        };
-        let heads = self.pages[page].as_mut_slice::<[E; LANES]>()[start..].chunks_exact_mut(shape.head_vectors());
-        for ((keys, values), head) in keys.chunks(shape.head_dim).zip(values.chunks(shape.head_dim)).zip(heads) {
-            let (key_vectors, value_vectors) = head.split_at_mut(shape.key_vectors());
-            let key_vectors = &mut key_vectors[slot / LANES * shape.head_dim..][..shape.head_dim];
-            for (part, vectors) in keys.chunks(LANES).zip(key_vectors.chunks_mut(LANES)) {
-                vectors.iter_mut().zip(stored(part)).for_each(|(vector, key)| vector[slot % LANES] = key);
-            }
-            for (index, part) in values.chunks(LANES).enumerate() {
-                value_vectors[index * PAGE_TOKENS + slot] = stored(part);
-            }
-        }
+fn write_head<E: Cached>(shape: KvShape, head: &mut [u8], slot: usize, keys: &[f32], values: &[f32]) {
+    let (vectors, scales) = head.split_at_mut(shape.head_vectors() * size_of::<[E; LANES]>());
+    let (key_vectors, value_vectors) =
+        bytemuck::cast_slice_mut::<_, [E; LANES]>(vectors).split_at_mut(shape.key_vectors());
+    let (key_scale, value_scale) = (E::scale(keys), E::scale(values));
+    if E::HAS_SCALES {
+        let scales: &mut Scales = bytemuck::from_bytes_mut(scales);
+        (scales[0][slot], scales[1][slot]) = (key_scale, value_scale);
+    }
+    let stored = |part: &[f32], scale| {
+        let padded = || std::array::from_fn(|i| part.get(i).copied().unwrap_or(0.0));
+        E::narrow(part.first_chunk().copied().unwrap_or_else(padded), scale)
+    };
+    let key_vectors = &mut key_vectors[slot / LANES * shape.head_dim..][..shape.head_dim];
+    for (part, vectors) in keys.chunks(LANES).zip(key_vectors.chunks_mut(LANES)) {
+        vectors.iter_mut().zip(stored(part, key_scale)).for_each(|(vector, key)| vector[slot % LANES] = key);
+    }
+    for (index, part) in values.chunks(LANES).enumerate() {
+        value_vectors[index * PAGE_TOKENS + slot] = stored(part, value_scale);
     }
 }

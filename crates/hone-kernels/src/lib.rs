@@ -7,19 +7,24 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod ceilings;
+mod float_tile;
 mod format;
 mod gram;
 mod int8;
+mod integer_tile;
 mod kv;
+mod layout;
 mod linear;
 mod matrix;
+mod memory;
 mod pool;
 mod rowwise;
 mod self_check;
 mod simd;
-mod tile;
 
 pub use attention::Segment;
+pub use ceilings::Ceilings;
 pub use format::{BLOCK, Format, Grid};
 pub use int8::Int8Block;
 pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS};
@@ -33,7 +38,7 @@ pub use simd::Isa;
 pub enum Error {
     #[error("HONE_ISA={requested} is not available on this CPU; use one of: {available}")]
     UnavailableIsa { requested: String, available: String },
-    #[error("the {isa} {kernel} kernel disagrees with the scalar one on this CPU; run with HONE_ISA=scalar")]
+    #[error("the {isa} {kernel} kernel disagrees with the scalar one on this CPU")]
     SelfCheck { isa: &'static str, kernel: String },
     #[error("cannot start {threads} threads: {source}; lower --threads")]
     Threads { threads: usize, source: std::io::Error },
@@ -43,6 +48,7 @@ pub enum Error {
 pub struct Kernels {
     isa: Isa,
     pool: Pool,
+    weights: memory::Arena,
 }
 
 impl Kernels {
@@ -53,7 +59,7 @@ impl Kernels {
     }
 
     fn unchecked(isa: Isa, threads: usize) -> Result<Self, Error> {
-        Ok(Self { isa, pool: Pool::new(threads)? })
+        Ok(Self { isa, pool: Pool::new(threads)?, weights: memory::Arena::default() })
     }
 
     pub fn isa(&self) -> Isa {

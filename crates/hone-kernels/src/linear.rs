@@ -1,7 +1,11 @@
 //! Matrix products, shared out among the threads.
 
+use std::cell::Cell;
 use std::ops::Range;
 
+use crate::int8::SignedBlock;
+use crate::integer_tile::Activations;
+use crate::matrix::Operands;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd, dispatch};
 use crate::{BLOCK, Int8Block, Kernels, Matrix};
@@ -11,6 +15,8 @@ const MAX_TOKENS: usize = 132;
 /// The activations that pass over every panel should stay in a core's second-level cache.
 const ACTIVATION_BYTES: usize = 256 << 10;
 const TASKS_PER_THREAD: usize = 4;
+/// Blocks that take a few microseconds to rewrite, and so are worth a task.
+const SIGNED_TASK_BLOCKS: usize = 1024;
 
 /// The tokens that a product reads. A form that none of its weights takes may be empty.
 #[derive(Clone, Copy)]
@@ -26,7 +32,7 @@ impl Kernels {
         assert_eq!(matrices.len(), outputs.len());
         let outputs: Vec<_> = outputs.iter_mut().map(|out| SharedOutput::new(out)).collect();
         let panels = matrices.iter().map(|matrix| matrix.panel_count()).sum();
-        self.share_out(input, matrices[0], panels, |tokens, panels| {
+        self.share_out(input, matrices, panels, |x, tokens, panels| {
             let products = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
             for mut panel in panels {
                 let mut segment = 0;
@@ -34,7 +40,7 @@ impl Kernels {
                     panel -= matrices[segment].panel_count();
                     segment += 1;
                 }
-                matrices[segment].panel_products(self.isa, panel, input, tokens.start, products);
+                matrices[segment].panel_products(self.isa, panel, x, tokens.start, products);
                 // SAFETY: `share_out` gives each pair of token and panel to one task.
                 unsafe { scatter(products, tokens.start, panel, matrices[segment].rows(), &outputs[segment]) };
             }
@@ -45,12 +51,12 @@ impl Kernels {
     pub fn gated_linear(&self, input: LinearInput<'_>, gate: &Matrix, up: &Matrix, output: &mut [f32]) {
         assert_eq!(gate.rows(), up.rows());
         let output = SharedOutput::new(output);
-        self.share_out(input, gate, gate.panel_count(), |tokens, panels| {
+        self.share_out(input, &[gate, up], gate.panel_count(), |x, tokens, panels| {
             let gates = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
             let ups = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
             for panel in panels {
-                gate.panel_products(self.isa, panel, input, tokens.start, gates);
-                up.panel_products(self.isa, panel, input, tokens.start, ups);
+                gate.panel_products(self.isa, panel, x, tokens.start, gates);
+                up.panel_products(self.isa, panel, x, tokens.start, ups);
                 dispatch!(self.isa, |simd| for (gate, up) in gates.iter().zip(ups.iter_mut()) {
                     *up = simd.store(simd.mul(simd.silu(simd.load(gate)), simd.load(up)));
                 });
@@ -64,24 +70,45 @@ impl Kernels {
     fn share_out(
         &self,
         input: LinearInput<'_>,
-        like: &Matrix,
+        matrices: &[&Matrix],
         panels: usize,
-        task: impl Fn(Range<usize>, Range<usize>) + Sync,
+        task: impl Fn(Operands<'_>, Range<usize>, Range<usize>) + Sync,
     ) {
         if input.tokens == 0 {
             return;
         }
-        let token_bytes = match like.format().takes_int8() {
-            true => like.columns() / BLOCK * size_of::<Int8Block>(),
-            false => like.columns() * size_of::<f32>(),
+        thread_local!(static SIGNED: Cell<Vec<SignedBlock>> = const { Cell::new(Vec::new()) });
+        let mut signed = SIGNED.take();
+        if matrices.iter().any(|matrix| matrix.has_signed_codes()) {
+            self.rewrite_for_signed(input.int8, &mut signed);
+        }
+        let x = Operands { floats: input.floats, integers: Activations { plain: input.int8, signed: &signed } };
+        let token_bytes = match matrices[0] {
+            first if first.format().is_float() => first.columns() * size_of::<f32>(),
+            first if first.has_signed_codes() => first.columns() / BLOCK * size_of::<SignedBlock>(),
+            first => first.columns() / BLOCK * size_of::<Int8Block>(),
         };
         let token_runs = input.tokens.div_ceil((ACTIVATION_BYTES / token_bytes / 12 * 12).clamp(24, MAX_TOKENS));
         let run_len = input.tokens.div_ceil(token_runs).next_multiple_of(12);
         let panel_runs = panels.min(self.pool.threads() * TASKS_PER_THREAD);
         self.pool.run(input.tokens.div_ceil(run_len) * panel_runs, |index| {
             let (first, run) = (index / panel_runs * run_len, index % panel_runs);
-            task(first..input.tokens.min(first + run_len), panels * run / panel_runs..panels * (run + 1) / panel_runs);
+            let panels = panels * run / panel_runs..panels * (run + 1) / panel_runs;
+            task(x, first..input.tokens.min(first + run_len), panels);
         });
+        SIGNED.set(signed);
+    }
+
+    fn rewrite_for_signed(&self, plain: &[Int8Block], signed: &mut Vec<SignedBlock>) {
+        signed.resize(signed.len().max(plain.len()), SignedBlock::default());
+        self.pool.map(
+            plain.chunks(SIGNED_TASK_BLOCKS).zip(signed.chunks_mut(SIGNED_TASK_BLOCKS)),
+            |(plain, signed)| {
+                dispatch!(self.isa, |simd| for (plain, signed) in plain.iter().zip(signed) {
+                    *signed = simd.signed_block(plain);
+                });
+            },
+        );
     }
 }
 

@@ -1,14 +1,13 @@
 //! Weights in the layout that the tiles read: panels of 16 interleaved rows.
 
-use std::cell::RefCell;
-use std::ops::Range;
-
 use half::{bf16, f16};
 
-use crate::linear::LinearInput;
-use crate::simd::{AlignedBytes, LANES, dispatch};
-use crate::tile::{Strided, float_products, integer_products};
-use crate::{BLOCK, Format, Isa, Kernels};
+use crate::float_tile::{Strided, float_products};
+use crate::integer_tile::{Activations, integer_products};
+use crate::layout::{Codes, Layout, transpose_fifth_bits, with_layout};
+use crate::memory::AlignedBytes;
+use crate::simd::{LANES, dispatch, with_constant};
+use crate::{Format, Isa, Kernels};
 
 /// A weight matrix with one row for each output. It takes as many bytes as in the file, with rows padded to 16.
 pub struct Matrix {
@@ -18,44 +17,64 @@ pub struct Matrix {
     panels: AlignedBytes,
 }
 
-/// A run of bytes in a stored block. In a panel, the same run of all 16 rows stands together.
-fn runs(format: Format) -> impl Iterator<Item = Range<usize>> + Clone {
-    let (first, rest) = match format {
-        _ if format.takes_int8() => (2, 4),
-        _ => (format.block_bytes(), 1),
-    };
-    std::iter::once(0..first).chain((first..format.block_bytes()).step_by(rest).map(move |at| at..at + rest))
+/// The runs of bytes in a stored block, as in [`Layout::RUNS`], and where its fifth bits are.
+fn anatomy(format: Format) -> (&'static [(usize, usize)], Option<usize>) {
+    match format {
+        Format::F32 => (&[(1, 4)], None),
+        Format::F16 | Format::Bf16 => (&[(1, 2)], None),
+        _ => with_layout!(format, L => (L::RUNS, L::FIFTH_BITS_AT)),
+    }
 }
 
-/// Copies a run, with its common lengths known to the compiler.
+/// Calls `visit` with the offset in a stored row and the length of each run. In a panel, the same run of all 16 rows
+/// stands together, at 16 times that offset.
 #[inline(always)]
-fn copy_run(from: &[u8], to: &mut [u8]) {
-    match from.len() {
-        2 => to[..2].copy_from_slice(&from[..2]),
-        4 => to[..4].copy_from_slice(&from[..4]),
-        len => to[..len].copy_from_slice(from),
+fn each_run(format: Format, row_bytes: usize, mut visit: impl FnMut(usize, usize)) {
+    let (runs, mut at) = (anatomy(format).0, 0);
+    while at < row_bytes {
+        for &(count, len) in runs {
+            (0..count).for_each(|run| visit(at + run * len, len));
+            at += count * len;
+        }
+    }
+}
+
+fn pack_panel(format: Format, stored: &[u8], panel: &mut [u8]) {
+    let row_bytes = panel.len() / LANES;
+    // Rows past the last one are copies of it, whose products are thrown away.
+    let rows: [&[u8]; LANES] =
+        std::array::from_fn(|lane| &stored[(lane * row_bytes).min(stored.len() - row_bytes)..][..row_bytes]);
+    each_run(format, row_bytes, |at, len| {
+        with_constant!(len, N in [1, 2, 4] => {
+            let packed = panel[LANES * at..][..LANES * N].as_chunks_mut::<N>().0;
+            packed.iter_mut().zip(rows).for_each(|(packed, row)| packed.copy_from_slice(&row[at..at + N]));
+        });
+    });
+    if let Some(at) = anatomy(format).1 {
+        for block in panel.chunks_exact_mut(LANES * format.block_bytes()) {
+            let fifth_bits = block[LANES * at..][..LANES * 4].as_chunks_mut().0;
+            fifth_bits.iter_mut().for_each(|bits| *bits = transpose_fifth_bits(*bits, true));
+        }
     }
 }
 
 impl Kernels {
     /// Repacks a row-major tensor as GGUF and safetensors store it.
     pub fn pack(&self, format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Matrix {
-        let (row_bytes, block_bytes) = (format.bytes(columns), format.block_bytes());
+        let row_bytes = format.bytes(columns);
         assert!(columns > 0 && columns.is_multiple_of(format.block_len()) && bytes.len() == rows * row_bytes);
-        let mut panels = AlignedBytes::zeroed(rows.next_multiple_of(LANES) * row_bytes);
+        let mut panels = self.weights.zeroed(rows.next_multiple_of(LANES) * row_bytes);
         let pairs = bytes.chunks(LANES * row_bytes).zip(panels.as_mut_slice::<u8>().chunks_mut(LANES * row_bytes));
-        self.pool.map(pairs, |(stored, panel)| {
-            for (lane, row) in stored.chunks_exact(row_bytes).enumerate() {
-                for run in runs(format) {
-                    let at = LANES * run.start + lane * run.len();
-                    for (block, packed) in row.chunks_exact(block_bytes).zip(panel.chunks_mut(LANES * block_bytes)) {
-                        copy_run(&block[run.clone()], &mut packed[at..]);
-                    }
-                }
-            }
-        });
+        self.pool.map(pairs, |(stored, panel)| pack_panel(format, stored, panel));
         Matrix { format, rows, columns, panels }
     }
+}
+
+/// A product's input in every form that its matrices read.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<'a> {
+    pub floats: &'a [f32],
+    pub integers: Activations<'a>,
 }
 
 impl Matrix {
@@ -71,65 +90,53 @@ impl Matrix {
         self.columns
     }
 
+    pub(crate) fn has_signed_codes(&self) -> bool {
+        !self.format.is_float() && with_layout!(self.format, L => L::CODES == Codes::Signed)
+    }
+
     pub(crate) fn panel_count(&self) -> usize {
         self.rows.div_ceil(LANES)
     }
 
-    fn panel<T: bytemuck::Pod>(&self, index: usize) -> &[T] {
+    fn panel(&self, index: usize) -> &[u8] {
         let bytes = LANES * self.format.bytes(self.columns);
-        bytemuck::cast_slice(&self.panels.as_slice::<u8>()[index * bytes..][..bytes])
+        &self.panels.as_slice()[index * bytes..][..bytes]
     }
 
     /// One row as f32: an embedding look-up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows);
-        let block_bytes = self.format.block_bytes();
-        let mut stored = vec![0; self.format.bytes(self.columns)];
-        for run in runs(self.format) {
-            let at = LANES * run.start + row % LANES * run.len();
-            let packed_blocks = self.panel::<u8>(row / LANES).chunks_exact(LANES * block_bytes);
-            for (block, packed) in stored.chunks_exact_mut(block_bytes).zip(packed_blocks) {
-                copy_run(&packed[at..at + run.len()], &mut block[run.start..]);
+        let (panel, mut stored) = (self.panel(row / LANES), vec![0; self.format.bytes(self.columns)]);
+        each_run(self.format, stored.len(), |at, len| {
+            let from = LANES * at + row % LANES * len;
+            with_constant!(len, N in [1, 2, 4] => stored[at..at + N].copy_from_slice(&panel[from..from + N]));
+        });
+        if let Some(at) = anatomy(self.format).1 {
+            for block in stored.chunks_exact_mut(self.format.block_bytes()) {
+                let bits = block[at..].first_chunk_mut().expect("the bits are inside the block");
+                *bits = transpose_fifth_bits(*bits, false);
             }
         }
         self.format.decode_into(&stored, out);
     }
 
-    /// A panel of a format that has no kernel of its own, as f32 columns.
-    fn unpack_panel(&self, index: usize, columns: &mut Vec<[f32; LANES]>) {
-        let (block_len, block_bytes) = (self.format.block_len(), self.format.block_bytes());
-        columns.resize(self.columns, [0.0; LANES]);
-        let mut values = [0.0; 256];
-        for (i, block) in self.panel::<u8>(index).chunks_exact(block_bytes).enumerate() {
-            self.format.decode_into(block, &mut values[..block_len]);
-            for (column, value) in columns[i / LANES * block_len..].iter_mut().zip(&values[..block_len]) {
-                column[i % LANES] = *value;
-            }
-        }
-    }
-
-    /// The products of one panel with `out.len()` tokens of `input`, from token `first`.
+    /// The products of one panel with `out.len()` tokens of `x`, from token `first`.
     pub(crate) fn panel_products(
         &self,
         isa: Isa,
         index: usize,
-        input: LinearInput<'_>,
+        x: Operands<'_>,
         first: usize,
         out: &mut [[f32; LANES]],
     ) {
-        thread_local!(static UNPACKED: RefCell<Vec<[f32; LANES]>> = const { RefCell::new(Vec::new()) });
-        let floats = || Strided::rows(&input.floats[first * self.columns..], self.columns);
-        let int8 = || &input.int8[first * self.columns / BLOCK..];
+        use bytemuck::cast_slice;
+        let (panel, floats) = (self.panel(index), || Strided::rows(&x.floats[first * self.columns..], self.columns));
         match self.format {
-            Format::F32 => dispatch!(isa, |s| float_products::<_, f32>(s, self.panel(index), floats(), out)),
-            Format::F16 => dispatch!(isa, |s| float_products::<_, f16>(s, self.panel(index), floats(), out)),
-            Format::Bf16 => dispatch!(isa, |s| float_products::<_, bf16>(s, self.panel(index), floats(), out)),
-            Format::Q4_0 => dispatch!(isa, |s| integer_products::<_, 4, true>(s, self.panel(index), int8(), out)),
-            Format::Iq4Nl => dispatch!(isa, |s| integer_products::<_, 4, false>(s, self.panel(index), int8(), out)),
-            Format::Q8_0 => dispatch!(isa, |s| integer_products::<_, 8, false>(s, self.panel(index), int8(), out)),
-            _ => UNPACKED.with_borrow_mut(|columns| {
-                self.unpack_panel(index, columns);
-                dispatch!(isa, |s| float_products(s, columns, floats(), out))
+            Format::F32 => dispatch!(isa, |s| float_products::<_, f32>(s, cast_slice(panel), floats(), out)),
+            Format::F16 => dispatch!(isa, |s| float_products::<_, f16>(s, cast_slice(panel), floats(), out)),
+            Format::Bf16 => dispatch!(isa, |s| float_products::<_, bf16>(s, cast_slice(panel), floats(), out)),
+            format => with_layout!(format, L => {
+                dispatch!(isa, |s| integer_products::<_, L>(s, cast_slice(panel), x.integers, first, out))
             }),
         }
     }

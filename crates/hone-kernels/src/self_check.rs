@@ -2,8 +2,10 @@
 
 use crate::{BLOCK, Error, Format, Int8Block, Isa, Kernels, KvCache, KvShape, KvType, LinearInput, Segment};
 
-const TOKENS: usize = 5;
-const WIDTH: usize = 2 * BLOCK;
+/// Enough for two tiles of different sizes.
+const TOKENS: usize = 7;
+const WIDTH: usize = 8 * BLOCK;
+const ROWS: usize = 16;
 
 pub(crate) fn run(isa: Isa) -> Result<(), Error> {
     let (found, expected) = (results(&Kernels::unchecked(isa, 1)?), results(&Kernels::unchecked(Isa::SCALAR, 1)?));
@@ -32,18 +34,25 @@ fn results(kernels: &Kernels) -> Results {
 
     let mut int8 = vec![Int8Block::default(); x.len() / BLOCK];
     kernels.quantize(&x, &mut int8);
-    let weights = values(WIDTH * WIDTH);
-    for (format, bytes) in Format::ALL.into_iter().filter_map(|format| Some((format, format.encode(&weights)?))) {
-        let matrix = kernels.pack(format, WIDTH, WIDTH, &bytes);
-        kernels.gated_linear(LinearInput { tokens: TOKENS, floats: &x, int8: &int8 }, &matrix, &matrix, &mut out);
-        results.push((format!("{format} product"), out.clone()));
+    for format in Format::ALL {
+        // Three bits are clear in every other byte, which makes any scale a small finite number.
+        let arbitrary = (0..format.bytes(ROWS * WIDTH)).map(|i| (i * i % 251) as u8 & [0xff, 0xa7][i % 2]);
+        let matrix = kernels.pack(format, ROWS, WIDTH, &arbitrary.collect::<Vec<_>>());
+        let mut products = vec![0.0; TOKENS * ROWS];
+        kernels.linear(LinearInput { tokens: TOKENS, floats: &x, int8: &int8 }, &[&matrix], &mut [&mut products]);
+        results.push((format!("{format} product"), products));
     }
 
-    let mut cache = KvCache::new(KvType::F16, &[KvShape { heads: 2, head_dim: BLOCK }]);
-    cache.grow_to(1);
-    x.chunks(WIDTH).enumerate().for_each(|(position, row)| cache.write(0, &[0], position, row, row));
-    kernels.attention(&cache, 0, &[Segment { start: 0, len: TOKENS, pages: vec![0] }], 0.2, &x, &mut out);
-    results.push(("attention".to_owned(), out));
+    kernels.silu(&x, &mut out);
+    results.push(("activation".to_owned(), out.clone()));
+
+    for kv_type in KvType::ALL {
+        let mut cache = KvCache::new(kv_type, &[KvShape { heads: WIDTH / BLOCK, head_dim: BLOCK }]);
+        cache.grow_to(1);
+        x.chunks(WIDTH).enumerate().for_each(|(position, row)| cache.write(0, &[0], position, row, row));
+        kernels.attention(&cache, 0, &[Segment { start: 0, len: TOKENS, pages: vec![0] }], 0.2, &x, &mut out);
+        results.push((format!("{} attention", kv_type.name()), out.clone()));
+    }
     results
 }
 

@@ -7,6 +7,7 @@ use hone_kernels::*;
 
 /// Each instruction set on one thread and on three, with scalar on one first.
 fn every_setup() -> Vec<Kernels> {
+    Isa::from_env().expect("the instruction set that HONE_ISA asks to have tested");
     let isas = Isa::available().into_iter().rev();
     isas.flat_map(|isa| [1, 3].map(|threads| Kernels::new(isa, threads).unwrap())).collect()
 }
@@ -53,9 +54,13 @@ fn product(kernels: &Kernels, format: Format, bytes: &[u8], columns: usize, x: &
 }
 
 fn assert_is_dot(found: f32, a: impl Iterator<Item = f32>, b: impl Iterator<Item = f32>) {
+    assert_is_dot_within(0.0, found, a, b);
+}
+
+fn assert_is_dot_within(slack: f32, found: f32, a: impl Iterator<Item = f32>, b: impl Iterator<Item = f32>) {
     let terms: Vec<_> = a.zip(b).map(|(a, b)| f64::from(a) * f64::from(b)).collect();
     let (sum, size) = (terms.iter().sum::<f64>(), terms.iter().map(|term| term.abs()).sum::<f64>());
-    assert!((f64::from(found) - sum).abs() <= 1e-5 * size, "{found} is not {sum}");
+    assert!((f64::from(found) - sum).abs() <= 1e-5 * size + f64::from(slack), "{found} is not {sum}");
 }
 
 fn check_product(setups: &[Kernels], format: Format, bytes: &[u8], columns: usize, x: &[f32]) -> Vec<f32> {
@@ -67,10 +72,12 @@ fn check_product(setups: &[Kernels], format: Format, bytes: &[u8], columns: usiz
     };
     let weights = format.decode(bytes);
     for (x, found) in seen.chunks(columns).zip(found.chunks(weights.len() / columns)) {
-        weights
-            .chunks(columns)
-            .zip(found)
-            .for_each(|(w, &found)| assert_is_dot(found, w.iter().copied(), x.iter().copied()));
+        for (w, &found) in weights.chunks(columns).zip(found) {
+            // A small weight may be a large level less a large minimum, each summed on its own.
+            let largest = w.iter().fold(0.0, |largest: f32, w| largest.max(w.abs()));
+            let slack = if format.is_float() { 0.0 } else { 3e-7 * largest * x.iter().map(|x| x.abs()).sum::<f32>() };
+            assert_is_dot_within(slack, found, w.iter().copied(), x.iter().copied());
+        }
     }
     found
 }
@@ -100,10 +107,20 @@ fn integer_products_do_not_saturate_at_extreme_codes_and_activations() {
     let signs: [fn(usize) -> bool; 5] = [|_| true, |_| false, |i| i % 2 == 0, |i| i % 4 < 2, |i| i < 16];
     let x: Vec<_> = signs.iter().flat_map(|sign| (0..BLOCK).map(|i| if sign(i) { 127.0 } else { -127.0 })).collect();
     let codes = [0x00, 0xff, 0x80, 0x7f, 0x0f, 0xf0];
-    for format in [Format::Q8_0, Format::Q4_0, Format::Iq4Nl] {
-        let rows = codes.iter().flat_map(|&a| codes.map(|b| [a, a, b, b].repeat((format.block_bytes() - 2) / 4)));
-        let bytes: Vec<_> = rows.flat_map(|codes| [vec![0x00, 0x3c], codes].concat()).collect();
-        check_product(&every_setup(), format, &bytes, BLOCK, &x);
+    for format in Format::ALL.into_iter().filter(|format| format.takes_int8()) {
+        let block = |a: u8, b: u8| {
+            let mut block: Vec<_> = [a, a, b, b].into_iter().cycle().take(format.block_bytes()).collect();
+            let units = match format {
+                Format::Q6K => 208..210,
+                Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K => 0..4,
+                _ => 0..2,
+            };
+            block[units].chunks_mut(2).for_each(|unit| unit.copy_from_slice(&[0x00, 0x3c]));
+            block
+        };
+        let bytes: Vec<_> = codes.iter().flat_map(|&a| codes.map(|b| block(a, b))).flatten().collect();
+        let x: Vec<_> = x.chunks(BLOCK).flat_map(|block| block.repeat(format.block_len() / BLOCK)).collect();
+        check_product(&every_setup(), format, &bytes, format.block_len(), &x);
     }
 }
 
@@ -239,6 +256,12 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
         for chunk in [1, 5, 100] {
             assert!(agreed(&setups, |kernels| run(kernels, KvType::F16, chunk)) == found, "chunks of {chunk}");
         }
+        let rough = agreed(&setups, |kernels| run(kernels, KvType::Q8, len));
+        for chunk in [1, 7] {
+            assert!(agreed(&setups, |kernels| run(kernels, KvType::Q8, chunk)) == rough, "q8 in chunks of {chunk}");
+        }
+        // Rounding moves a value by up to 2 / 254, and at the last scale it changes which key wins.
+        assert!(scale > 1.0 || rough.iter().zip(&found).all(|(rough, found)| (rough - found).abs() < 0.04));
         for (index, (query, found)) in queries.chunks(head_dim).zip(found.chunks(head_dim)).enumerate() {
             let (position, first) = (index / (heads * group), index % (heads * group) / group * head_dim);
             let score =
@@ -251,6 +274,20 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
                     weights.iter().zip(values.chunks(kv_width)).map(|(w, v)| w * f64::from(v[first + dim])).sum();
                 assert!((f64::from(found) - mixed / weights.iter().sum::<f64>()).abs() < 2e-5, "position {position}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_nan_key_or_value_reaches_its_own_token_and_no_earlier_one() {
+    for (kernels, kv_type) in every_setup().iter().flat_map(|kernels| KvType::ALL.map(|kv_type| (kernels, kv_type))) {
+        for (key, value) in [(f32::NAN, 1.0), (1.0, f32::NAN)] {
+            let (mut cache, mut out) = (KvCache::new(kv_type, &[KvShape { heads: 1, head_dim: 2 }]), [0.0; 8]);
+            cache.grow_to(1);
+            (0..3).for_each(|position| cache.write(0, &[0], position, &[1.0; 2], &[1.0; 2]));
+            cache.write(0, &[0], 3, &[key, 1.0], &[value, 1.0]);
+            kernels.attention(&cache, 0, &[Segment { start: 0, len: 4, pages: vec![0] }], 1.0, &[1.0; 8], &mut out);
+            assert!(out[..6].iter().all(|x| (x - 1.0).abs() < 1e-6) && out[6].is_nan(), "{kv_type:?}: {out:?}");
         }
     }
 }

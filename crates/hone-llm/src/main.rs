@@ -28,6 +28,8 @@ enum Command {
     Chat(commands::chat::Args),
     /// Measure a model's prefill and decode speed
     Bench(commands::bench::Args),
+    /// Show where a model's time goes, op by op, beside the most that this machine can do
+    Profile(commands::profile::Args),
     /// Show a model's tensors, its memory needs and what fusion does to its graph
     Inspect(commands::inspect::Args),
 }
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => commands::serve::run(args),
         Command::Chat(args) => commands::chat::run(args),
         Command::Bench(args) => commands::bench::run(args),
+        Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
     };
     match result {

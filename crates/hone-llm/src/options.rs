@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use hone_cpu::Cpu;
+use hone_engine::{EngineOptions, LoadOptions};
+use hone_graph::KvType;
 use hone_models::{Checkpoint, Hub};
 
 use crate::Result;
@@ -56,5 +59,71 @@ impl DeviceArgs {
         match self.device {
             DeviceName::Auto | DeviceName::Cpu => Ok(Arc::new(Cpu::new(threads)?)),
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct CacheArgs {
+    /// How keys and values are cached: f32 takes twice the memory of f16, and q8 about half [default: f16]
+    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = kv_types())]
+    kv_type: Option<KvType>,
+}
+
+fn kv_types() -> impl TypedValueParser<Value = KvType> {
+    let named = |name: String| KvType::ALL.into_iter().find(|kind| name.eq_ignore_ascii_case(kind.name()));
+    PossibleValuesParser::new(KvType::ALL.map(KvType::name)).map(move |name| named(name).expect("it is in the list"))
+}
+
+impl CacheArgs {
+    pub fn load_options(&self) -> LoadOptions {
+        LoadOptions { kv_type: self.kv_type.unwrap_or_default(), ..LoadOptions::default() }
+    }
+}
+
+fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+/// For commands that generate text.
+#[derive(clap::Args)]
+pub struct EngineArgs {
+    /// The most tokens in a prompt and its reply [default: the model's, or as much as memory holds]
+    #[arg(long, value_name = "N", value_parser = within(2..=u32::MAX.into()))]
+    context: Option<usize>,
+    /// The most memory for the whole process, such as 2GB [default: from the machine and its cgroup]
+    #[arg(long, value_name = "SIZE", value_parser = hone_io::parse_bytes)]
+    max_memory: Option<u64>,
+    #[command(flatten)]
+    cache: CacheArgs,
+    /// Neither keep nor share the cache of a prompt's beginning
+    #[arg(long)]
+    no_prefix_cache: bool,
+    /// A smaller model with the same tokenizer, to guess tokens ahead; replies stay the same
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
+    /// The most tokens guessed ahead in a step [default: 15]
+    #[arg(long, value_name = "N", value_parser = within(1..=63))]
+    draft_tokens: Option<usize>,
+    /// Do not guess ahead, as is otherwise done where a reply repeats earlier text
+    #[arg(long, conflicts_with_all = ["draft", "draft_tokens"])]
+    no_speculation: bool,
+}
+
+impl EngineArgs {
+    pub fn options(&self) -> EngineOptions {
+        let defaults = EngineOptions::default();
+        EngineOptions {
+            load: self.cache.load_options(),
+            context: self.context,
+            max_memory: self.max_memory,
+            shares_prefixes: !self.no_prefix_cache,
+            lookup: !self.no_speculation,
+            most_guesses: self.draft_tokens.unwrap_or(defaults.most_guesses),
+            ..defaults
+        }
+    }
+
+    pub fn open_draft(&self) -> Result<Option<Checkpoint>> {
+        self.draft.clone().map(|model| ModelArg { model }.open()).transpose()
     }
 }

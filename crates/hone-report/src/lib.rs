@@ -1,6 +1,7 @@
 //! The report that every command which changes a model ends with: as JSON, as a page, and as terminal text.
 
 mod html;
+mod page;
 mod plot;
 mod text;
 
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+pub use page::Page;
 pub use plot::{Plot, Series};
 pub use text::{number, table};
 

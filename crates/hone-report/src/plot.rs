@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::html::escape;
+use crate::page::escape;
 
 const WIDTH: f64 = 720.0;
 const HEIGHT: f64 = 320.0;
@@ -25,37 +25,55 @@ pub struct Series {
     pub points: Vec<(f64, f64)>,
 }
 
-/// A range that includes zero and ends on round numbers.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scale {
+    Linear,
+    Logarithmic,
+}
+
+/// A range that ends on round numbers, counted in steps. A linear one includes zero.
 struct Axis {
+    scale: Scale,
     first: i64,
     last: i64,
     step: f64,
 }
 
 impl Axis {
-    fn around(values: impl Iterator<Item = f64>) -> Self {
+    fn around(scale: Scale, values: impl Iterator<Item = f64>) -> Self {
+        if scale == Scale::Logarithmic {
+            let exponents =
+                values.map(f64::log10).filter(|x| x.is_finite()).map(|x| (x.floor() as i64, x.ceil() as i64));
+            let (first, last) = exponents.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+            return Self { scale, first, last: last.max(first + 1), step: 1.0 };
+        }
         let (low, high) = values.filter(|x| x.is_finite()).fold((0.0, 0.0), |(low, high), x| (x.min(low), x.max(high)));
         let rough = if high > low { (high - low) / 6.0 } else { 1.0 };
         let power = 10f64.powf(rough.log10().floor());
         let step = [1.0, 2.0, 5.0].map(|m| m * power).into_iter().find(|&step| step >= rough).unwrap_or(10.0 * power);
         let first = (low / step).floor() as i64;
-        Self { first, last: ((high / step).ceil() as i64).max(first + 1), step }
+        Self { scale, first, last: ((high / step).ceil() as i64).max(first + 1), step }
     }
 
     fn place(&self, value: f64, from: f64, to: f64) -> f64 {
-        from + (to - from) * (value / self.step - self.first as f64) / (self.last - self.first) as f64
+        let steps = if self.scale == Scale::Linear { value / self.step } else { value.log10() };
+        from + (to - from) * (steps - self.first as f64) / (self.last - self.first) as f64
     }
 
     fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
-        let decimals = (-self.step.log10().floor()).max(0.0) as usize;
-        (self.first..=self.last).map(|i| i as f64 * self.step).map(move |value| (value, format!("{value:.decimals$}")))
+        (self.first..=self.last).map(|i| {
+            let value = if self.scale == Scale::Linear { i as f64 * self.step } else { 10f64.powi(i as i32) };
+            let finest = if self.scale == Scale::Linear { self.step.log10().floor() } else { i as f64 };
+            (value, format!("{value:.*}", (-finest).max(0.0) as usize))
+        })
     }
 }
 
 impl Plot {
-    pub(crate) fn to_html(&self) -> String {
+    pub(crate) fn to_html(&self, scale: Scale) -> String {
         let points = || self.series.iter().flat_map(|series| &series.points);
-        let (xs, ys) = (Axis::around(points().map(|point| point.0)), Axis::around(points().map(|point| point.1)));
+        let (xs, ys) =
+            (Axis::around(scale, points().map(|point| point.0)), Axis::around(scale, points().map(|point| point.1)));
         let (x_of, y_of) = (|x| xs.place(x, LEFT, RIGHT), |y| ys.place(y, BOTTOM, TOP));
         let (title, mut svg, mut legend) = (escape(&self.title), String::new(), String::new());
         for (value, label) in ys.ticks() {
@@ -73,11 +91,11 @@ impl Plot {
         svg += &centred((LEFT + RIGHT) / 2.0, HEIGHT - 8.0, 0, &self.x_label);
         svg += &centred(16.0, (TOP + BOTTOM) / 2.0, -90, &self.y_label);
         for (index, series) in self.series.iter().enumerate() {
-            let (class, name) = (format!("series-{}", index % 4), escape(&series.name));
+            let (class, name) = (format!("series-{}", index % 10), escape(&series.name));
             let line: Vec<_> = series.points.iter().map(|&(x, y)| format!("{:.1},{:.1}", x_of(x), y_of(y))).collect();
             svg += &format!(r#"<g class="{class}"><polyline points="{}"/>"#, line.join(" "));
             for &(x, y) in &series.points {
-                let (cx, cy, y) = (x_of(x), y_of(y), crate::number(y, 3));
+                let (cx, cy, x, y) = (x_of(x), y_of(y), (x * 100.0).round() / 100.0, crate::number(y, 3));
                 svg +=
                     &format!(r#"<circle cx="{cx:.1}" cy="{cy:.1}" r="3"><title>{name}: {y} at {x}</title></circle>"#);
             }

@@ -27,6 +27,14 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    pub(crate) fn overloaded(message: impl ToString) -> Self {
+        Self { code: Some("overloaded"), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
+    }
+
+    pub(crate) fn too_long(prompt_field: &str, message: impl ToString) -> Self {
+        Self { code: Some("context_length_exceeded"), ..Self::invalid(prompt_field, message) }
+    }
+
     pub(crate) fn unknown_model(asked: &str, served: &str) -> Self {
         let error = Self::invalid("model", format!("the model {asked:?} is not served here; use {served:?}"));
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..error }
@@ -38,8 +46,9 @@ impl ApiError {
             hone_engine::Error::Request(RequestError::Setting { name, .. }) => Self::invalid(name, &error),
             hone_engine::Error::Request(RequestError::PromptTooLong { .. } | RequestError::ReplyTooLong { .. })
             | hone_engine::Error::Model(hone_models::Error::PromptTooLong { .. }) => {
-                Self { code: Some("context_length_exceeded"), ..Self::invalid(prompt_field, &error) }
+                Self::too_long(prompt_field, &error)
             }
+            hone_engine::Error::QueueFull => Self::overloaded(&error),
             hone_engine::Error::Request(_) | hone_engine::Error::Model(_) => Self::invalid(prompt_field, &error),
             _ => Self::internal(&error),
         }

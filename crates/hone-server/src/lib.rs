@@ -1,5 +1,6 @@
 //! The HTTP server: OpenAI's completion routes over one engine.
 
+mod body;
 mod error;
 mod fields;
 mod reply;

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use hone_engine::{Event, Finish, Listener};
+use hone_engine::{Event, Finish, Listener, Savings};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
@@ -37,6 +37,7 @@ pub(crate) struct Reply {
     model: String,
     prompt_tokens: usize,
     completion_tokens: usize,
+    savings: Savings,
     events: UnboundedReceiver<Event>,
 }
 
@@ -48,7 +49,16 @@ enum Step {
 impl Reply {
     pub(crate) fn new(route: Route, model: String, prompt_tokens: usize, events: UnboundedReceiver<Event>) -> Self {
         let id = format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, fastrand::u128(..));
-        Self { route, id, created: unix_time(), model, prompt_tokens, completion_tokens: 0, events }
+        Self {
+            route,
+            id,
+            created: unix_time(),
+            model,
+            prompt_tokens,
+            completion_tokens: 0,
+            savings: Savings::default(),
+            events,
+        }
     }
 
     async fn next(&mut self) -> Result<Step, ApiError> {
@@ -60,7 +70,10 @@ impl Reply {
                         return Ok(Step::Text(text));
                     }
                 }
-                Some(Event::Finished(finish)) => return Ok(Step::End(finish)),
+                Some(Event::Finished(finish, savings)) => {
+                    self.savings = savings;
+                    return Ok(Step::End(finish));
+                }
                 Some(Event::Failed(problem)) => return Err(ApiError::internal(problem)),
                 None => return Err(ApiError::internal("the engine dropped the request")),
             }
@@ -79,9 +92,18 @@ impl Reply {
     }
 
     fn with_usage(&self, mut body: Value) -> Value {
-        let Self { prompt_tokens, completion_tokens, .. } = self;
-        let total_tokens = prompt_tokens + completion_tokens;
-        body["usage"] = json!({"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total_tokens});
+        let Self { prompt_tokens, completion_tokens, savings, .. } = self;
+        body["usage"] = json!({
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": savings.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": savings.accepted_tokens,
+                "rejected_prediction_tokens": savings.guessed_tokens - savings.accepted_tokens,
+                "acceptance_rate": savings.acceptance_rate(),
+            },
+        });
         body
     }
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::body::Bytes;
-use axum::extract::rejection::{BytesRejection, PathRejection};
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -12,21 +12,20 @@ use axum::{Json, Router};
 use hone_engine::Engine;
 use serde_json::{Value, json};
 
+use crate::body::BodyBudget;
 use crate::error::ApiError;
 use crate::fields::{Fields, Route, UnknownFields};
 use crate::reply::{Channel, Reply, unix_time};
-
-const MAX_BODY_BYTES: usize = 2_000_000;
 
 struct App {
     engine: Engine,
     names: Vec<String>,
     started: u64,
     unknown_fields: UnknownFields,
+    bodies: BodyBudget,
 }
 
 type Shared = State<Arc<App>>;
-type Body = Result<Bytes, BytesRejection>;
 
 pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
     let no_route = |status| {
@@ -45,8 +44,13 @@ pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
         .route("/v1/chat/completions", post(|State(app): Shared, body: Body| generate(app, Route::Chat, body)))
         .fallback(no_route(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(no_route(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(Arc::new(App { engine, names, started: unix_time(), unknown_fields: UnknownFields::default() }))
+        .with_state(Arc::new(App {
+            engine,
+            names,
+            started: unix_time(),
+            unknown_fields: UnknownFields::default(),
+            bodies: BodyBudget::default(),
+        }))
 }
 
 impl App {
@@ -67,15 +71,11 @@ async fn model(State(app): Shared, name: Result<Path<String>, PathRejection>) ->
 }
 
 async fn generate(app: Arc<App>, route: Route, body: Body) -> Result<Response, ApiError> {
-    let body = body.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            ApiError::new(status, format!("the body is over {MAX_BODY_BYTES} bytes"))
-        }
-        status => ApiError::new(status, rejection.body_text()),
-    })?;
+    let body = app.bodies.read(body).await?;
     // Tokenizing a long prompt must not hold up other clients' streams.
     let started = tokio::task::spawn_blocking(move || {
-        let mut fields = Fields::from_body(&body)?;
+        body.check_values(app.engine.limits().context, route.prompt_field())?;
+        let mut fields = Fields::from_body(&body.bytes)?;
         app.check_name(&fields.take::<String>("model", "a string")?.unwrap_or_default())?;
         let parsed = fields.parse(route, app.engine.codec(), &app.unknown_fields)?;
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();

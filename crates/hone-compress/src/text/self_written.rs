@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
-use hone_engine::{Event, Limits, LoadOptions, Model, Request, Scheduler, Window};
+use hone_engine::{Event, Limits, LoadOptions, Model, Request, Scheduler, Speculation, Window};
 use hone_graph::{PAGE_TOKENS, Sampling, WeightInfo};
 use hone_io::WorkFolder;
 use hone_kernels::Grid;
@@ -71,8 +71,9 @@ impl<'a> Writer<'a> {
         let copy = Model::from_graph(graph, resources.device, LoadOptions::default(), read)?;
         let limits = Limits::for_model(&copy, model.context.min(WINDOW_TOKENS));
         let modest = (MAX_KV_BYTES / copy.kv_bytes_per_token()).max(limits.context).div_ceil(PAGE_TOKENS);
-        let limits = Limits { kv_pages: limits.kv_pages.min(modest), running: STREAMS, ..limits };
-        Ok(Scheduler::new(copy, Arc::clone(&model.codec), limits))
+        let limits =
+            Limits { kv_pages: limits.kv_pages.min(modest), running: STREAMS, shares_prefixes: false, ..limits };
+        Ok(Scheduler::new(copy, Arc::clone(&model.codec), limits, Speculation::OFF))
     }
 
     /// Samples are numbered, seeded by their number and kept in order, so batching does not change the result.
@@ -96,7 +97,7 @@ impl<'a> Writer<'a> {
                             sample.window.tokens.push(id);
                             written += self.count(1, written, tokens);
                         }
-                        Event::Finished(_) => sample.events = None,
+                        Event::Finished(..) => sample.events = None,
                         Event::Failed(problem) => return Err(hone_engine::Error::Engine(problem).into()),
                     }
                 }

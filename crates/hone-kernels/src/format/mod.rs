@@ -74,7 +74,7 @@ impl Format {
 
     /// Whether products with this format read int8 activations instead of floats.
     pub const fn takes_int8(self) -> bool {
-        matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Iq4Nl)
+        !self.is_float()
     }
 
     /// Whether `bytes` decode to neither NaN nor infinity.

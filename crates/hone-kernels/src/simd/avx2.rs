@@ -1,30 +1,35 @@
-//! AVX2 with FMA and F16C: a vector is two 256-bit registers.
+//! AVX2 with FMA and F16C, with or without AVX-VNNI's dot product: a vector is two 256-bit registers.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd};
+use super::{LANES, Quads, Simd, bit_mask};
+use crate::int8::{Int8Block, SignedBlock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        (present && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
     }
 
     #[inline(always)]
     pub(crate) fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn entry<R>(body: impl FnOnce() -> R) -> R {
+        fn plain<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
         // SAFETY: `self` exists only if `detect` found these features.
-        unsafe { entry(body) }
+        unsafe { if VNNI { with_vnni(body) } else { plain(body) } }
     }
 }
 
@@ -64,10 +69,13 @@ fn pinned(mut sum: __m256i) -> __m256i {
 type Floats = [__m256; 2];
 type Integers = [__m256i; 2];
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Bytes = Integers;
     type Sums = Integers;
+
+    const INTEGER_TOKENS: usize = 4;
+    const HAS_SHORT_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn splat(self, value: f32) -> Floats {
@@ -89,6 +97,12 @@ impl Simd for Avx2 {
     fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
         let values: [__m128i; 2] = cast(*values);
         halves!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(values[h]))))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Floats {
+        let values: [i64; 2] = cast(*values);
+        halves!(|h| _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[h]))))
     }
 
     #[inline(always)]
@@ -191,13 +205,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn low_nibbles(self, bytes: Integers) -> Integers {
-        halves!(|h| _mm256_and_si256(bytes[h], _mm256_set1_epi8(15)))
+    fn move_bits(self, bytes: Integers, from: usize, to: usize, count: usize) -> Integers {
+        halves!(|h| {
+            let lowered = _mm256_srl_epi16(bytes[h], _mm_cvtsi32_si128(from as i32));
+            let moved = if from == to { bytes[h] } else { _mm256_sll_epi16(lowered, _mm_cvtsi32_si128(to as i32)) };
+            _mm256_and_si256(moved, _mm256_set1_epi8(bit_mask(to, count) as i8))
+        })
     }
 
     #[inline(always)]
-    fn high_nibbles(self, bytes: Integers) -> Integers {
-        self.low_nibbles(halves!(|h| _mm256_srli_epi16::<4>(bytes[h])))
+    fn or_bytes(self, a: Integers, b: Integers) -> Integers {
+        halves!(|h| _mm256_or_si256(a[h], b[h]))
     }
 
     #[inline(always)]
@@ -205,41 +223,57 @@ impl Simd for Avx2 {
         halves!(|h| _mm256_shuffle_epi8(cast([*table; 2]), nibbles[h]))
     }
 
+    #[inline(always)]
+    fn start_sums(self, offset: i32) -> Integers {
+        [avx2!(_mm256_set1_epi32(offset)); 2]
+    }
+
     // A lane is two 16-bit sums, and each takes half of the offset. A finished one is at most 16 × 127 × (11 + 4),
     // so it fits even if it wrapped on the way.
     #[inline(always)]
     fn nibble_offset(self, activation_sum: i32) -> i32 {
-        cast([activation_sum.wrapping_mul(-4) as i16; 2])
+        if VNNI { activation_sum.wrapping_mul(-8) } else { cast([activation_sum.wrapping_mul(-4) as i16; 2]) }
     }
 
     #[inline(always)]
-    fn start_nibble_sums(self, offset: i32) -> Integers {
-        [avx2!(_mm256_set1_epi32(offset)); 2]
-    }
-
-    #[inline(always)]
-    fn add_nibble_products(self, sums: Integers, weights: Integers, activations: &[i8; 4]) -> Integers {
+    fn add_unsigned_products(self, sums: Integers, codes: Integers, activations: &[i8; 4]) -> Integers {
         let activations = avx2!(_mm256_set1_epi32(cast(*activations)));
-        halves!(|h| pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(weights[h], activations))))
+        halves!(|h| match VNNI {
+            true => _mm256_dpbusd_avx_epi32(sums[h], codes[h], activations),
+            false => pinned(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(codes[h], activations))),
+        })
     }
 
     #[inline(always)]
-    fn finish_nibble_sums(self, sums: Integers) -> Floats {
-        halves!(|h| _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[h], _mm256_set1_epi16(1))))
+    fn finish_unsigned_sums(self, sums: Integers) -> Floats {
+        halves!(|h| _mm256_cvtepi32_ps(if VNNI { sums[h] } else { _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1)) }))
     }
 
+    // The multiply wants one side unsigned. For a negative activation, w × a = !w × |a| + |a|: flipping the weight's
+    // bits keeps off the multiplier's ports, which `vpsignb` would share, and the last term is summed here.
     #[inline(always)]
-    fn start_signed_sums(self) -> Integers {
-        [avx2!(_mm256_setzero_si256()); 2]
+    fn signed_block(self, block: &Int8Block) -> SignedBlock {
+        if VNNI {
+            return SignedBlock::plain(block, 128);
+        }
+        avx2!({
+            let (levels, zero) = (cast(block.quads), _mm256_setzero_si256());
+            let (magnitudes, signs) = (_mm256_abs_epi8(levels), _mm256_cmpgt_epi8(zero, levels));
+            let negatives: [i64; 4] = cast(_mm256_sad_epu8(_mm256_and_si256(magnitudes, signs), zero));
+            let offset = negatives.iter().sum::<i64>() as i32;
+            SignedBlock { quads: cast(magnitudes), signs: cast(signs), scale: block.scale, offset }
+        })
     }
 
-    // The multiply wants one side unsigned, so the weight's sign moves to the activation. A pair of products is at
-    // most 2 × 128 × 127, just short of saturating.
+    // Without VNNI a pair of products is at most 2 × 128 × 127, just short of saturating.
     #[inline(always)]
-    fn add_signed_products(self, sums: Integers, weights: Integers, activations: &[i8; 4]) -> Integers {
-        let activations = avx2!(_mm256_set1_epi32(cast(*activations)));
-        halves!(|h| {
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), _mm256_sign_epi8(activations, weights[h]));
+    fn add_signed_products(self, sums: Integers, levels: Integers, x: &SignedBlock, quad: usize) -> Integers {
+        let [activations, signs] =
+            avx2!([_mm256_set1_epi32(cast(x.quads[quad])), _mm256_set1_epi32(cast(x.signs[quad]))]);
+        halves!(|h| if VNNI {
+            _mm256_dpbusd_avx_epi32(sums[h], _mm256_xor_si256(levels[h], _mm256_set1_epi8(i8::MIN)), activations)
+        } else {
+            let pairs = _mm256_maddubs_epi16(activations, _mm256_xor_si256(levels[h], signs));
             pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         })
     }

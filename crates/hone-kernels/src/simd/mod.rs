@@ -5,81 +5,48 @@
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod scalar;
 
 use half::{bf16, f16};
 
-use crate::Error;
+pub use self::isa::Isa;
+pub(crate) use self::isa::{Token, dispatch};
+use crate::int8::{Int8Block, SignedBlock};
 
 pub(crate) const LANES: usize = 16;
 
 /// Four consecutive 8-bit columns of 16 weight rows: each 32-bit lane belongs to one row.
 pub(crate) type Quads = [u8; 4 * LANES];
 
-/// An instruction set that this CPU has. Only detection can make one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Token);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Token {
-    Scalar,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-}
-
-impl Isa {
-    pub const SCALAR: Self = Self(Token::Scalar);
-
-    /// Every instruction set of this CPU, fastest first.
-    pub fn available() -> Vec<Self> {
-        let vector = [
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Token::Avx2),
-            Some(Token::Scalar),
-        ];
-        vector.into_iter().flatten().map(Self).collect()
-    }
-
-    /// The one that `HONE_ISA` names, or else the fastest.
-    pub fn from_env() -> Result<Self, Error> {
-        let available = Self::available();
-        let Some(requested) = std::env::var_os("HONE_ISA").filter(|name| !name.is_empty()) else {
-            return Ok(available[0]);
-        };
-        available.iter().copied().find(|isa| requested.eq_ignore_ascii_case(isa.name())).ok_or_else(|| {
-            Error::UnavailableIsa {
-                requested: requested.to_string_lossy().into_owned(),
-                available: available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", "),
-            }
-        })
-    }
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            Token::Scalar => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
-        }
-    }
-}
-
-/// Evaluates `$body` with `$simd` bound to the token of `$isa`, compiled for that instruction set.
-macro_rules! dispatch {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa.0 {
-            $crate::simd::Token::Scalar => {
-                let $simd = $crate::simd::scalar::Scalar;
+/// Evaluates `$body` with the constant `$name` equal to `$count`.
+macro_rules! with_constant {
+    ($count:expr, $name:ident in [$($value:literal),+] => $body:expr) => {
+        match $count {
+            $($value => {
+                const $name: usize = $value;
                 $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx2($simd) => $simd.enter(
-                #[inline(always)]
-                || $body,
-            ),
+            })+
+            other => unreachable!("{other} is not among the constants"),
         }
     };
 }
-pub(crate) use dispatch;
+pub(crate) use with_constant;
+
+/// Repeats `$body` for each value. The compiler leaves a loop this large rolled, with its sums in memory.
+macro_rules! unroll {
+    ($name:ident in [$($value:literal),+] $body:block) => {
+        $({
+            let $name: usize = $value;
+            $body
+        })+
+    };
+}
+pub(crate) use unroll;
 
 /// Operations on 16 lanes. A value of the implementing type proves that the CPU has them.
 pub(crate) trait Simd: Copy {
@@ -89,10 +56,19 @@ pub(crate) trait Simd: Copy {
     /// Running sums of one block's products, one row to a lane, in whatever form is cheapest to add to.
     type Sums: Copy;
 
+    /// The most tokens in an integer tile: what fits the registers.
+    const INTEGER_TOKENS: usize;
+    /// Independent sums that hide a multiply's latency and still fit the registers, up to 12.
+    const CHAINS: usize = 6;
+    /// Whether unsigned products are summed in 16 bits, which hold eight quads of 4-bit codes, four of 5-bit codes
+    /// or two of 6-bit codes.
+    const HAS_SHORT_SUMS: bool = false;
+
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
     fn store(self, values: Self::Floats) -> [f32; LANES];
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -118,20 +94,29 @@ pub(crate) trait Simd: Copy {
     fn to_bytes(self, first: Self::Floats, second: Self::Floats) -> [i8; 2 * LANES];
 
     fn load_bytes(self, quads: &Quads) -> Self::Bytes;
-    fn low_nibbles(self, bytes: Self::Bytes) -> Self::Bytes;
-    fn high_nibbles(self, bytes: Self::Bytes) -> Self::Bytes;
+    /// Moves `count` bits of each byte from bit `from` to bit `to`, and clears the rest.
+    fn move_bits(self, bytes: Self::Bytes, from: usize, to: usize, count: usize) -> Self::Bytes;
+    fn or_bytes(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     fn look_up(self, table: &[i8; 16], nibbles: Self::Bytes) -> Self::Bytes;
 
-    /// Encodes −8 × `activation_sum`, the offset of unsigned nibbles, for [`Simd::start_nibble_sums`].
-    fn nibble_offset(self, activation_sum: i32) -> i32;
-    fn start_nibble_sums(self, offset: i32) -> Self::Sums;
-    /// Adds products of weights from 0 to 15 with four activations. It may be used eight times on one sum.
-    fn add_nibble_products(self, sums: Self::Sums, weights: Self::Bytes, activations: &[i8; 4]) -> Self::Sums;
-    fn finish_nibble_sums(self, sums: Self::Sums) -> Self::Floats;
+    /// Every lane starts from zero, a [`Simd::nibble_offset`] or a [`SignedBlock`]'s offset.
+    fn start_sums(self, offset: i32) -> Self::Sums;
 
-    fn start_signed_sums(self) -> Self::Sums;
-    /// Adds products of signed weights with four activations within ±127.
-    fn add_signed_products(self, sums: Self::Sums, weights: Self::Bytes, activations: &[i8; 4]) -> Self::Sums;
+    /// Encodes −8 × `activation_sum`, which turns sums over nibbles into sums over their levels.
+    #[inline(always)]
+    fn nibble_offset(self, activation_sum: i32) -> i32 {
+        activation_sum.wrapping_mul(-8)
+    }
+    /// Adds products of codes below 64 with four activations within ±127.
+    fn add_unsigned_products(self, sums: Self::Sums, codes: Self::Bytes, activations: &[i8; 4]) -> Self::Sums;
+    #[inline(always)]
+    fn finish_unsigned_sums(self, sums: Self::Sums) -> Self::Floats {
+        self.finish_signed_sums(sums)
+    }
+
+    fn signed_block(self, block: &Int8Block) -> SignedBlock;
+    /// Adds products of signed levels with one quad of a block.
+    fn add_signed_products(self, sums: Self::Sums, levels: Self::Bytes, x: &SignedBlock, quad: usize) -> Self::Sums;
     fn finish_signed_sums(self, sums: Self::Sums) -> Self::Floats;
 
     /// Asks for the cache line at `address`, which need not be valid.
@@ -205,25 +190,15 @@ impl Element for bf16 {
     }
 }
 
-/// Zeroed bytes that start on a cache line.
-pub(crate) struct AlignedBytes {
-    // Plain words, unlike an over-aligned type, come zeroed from the system without being touched.
-    words: Vec<u32>,
-    start: usize,
-    len: usize,
+impl Element for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load_i8(values)
+    }
 }
 
-impl AlignedBytes {
-    pub(crate) fn zeroed(len: usize) -> Self {
-        let words = vec![0u32; len.div_ceil(4) + 16];
-        Self { start: words.as_ptr().addr().wrapping_neg() % 64, words, len }
-    }
-
-    pub(crate) fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
-        bytemuck::cast_slice(&bytemuck::cast_slice::<_, u8>(&self.words)[self.start..][..self.len])
-    }
-
-    pub(crate) fn as_mut_slice<T: bytemuck::Pod>(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<_, u8>(&mut self.words)[self.start..][..self.len])
-    }
+/// The bits of a byte that [`Simd::move_bits`] keeps.
+#[inline(always)]
+fn bit_mask(to: usize, count: usize) -> u8 {
+    ((1 << count) - 1) << to
 }

@@ -4,7 +4,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd};
+use super::{LANES, Quads, Simd, bit_mask};
+use crate::int8::{Int8Block, SignedBlock};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar;
@@ -41,6 +42,8 @@ impl Simd for Scalar {
     type Bytes = Quads;
     type Sums = [i32; LANES];
 
+    const INTEGER_TOKENS: usize = 1;
+
     #[inline(always)]
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
@@ -61,6 +64,11 @@ impl Simd for Scalar {
     #[inline(always)]
     fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
         values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Floats {
+        values.map(f32::from)
     }
 
     #[inline(always)]
@@ -144,13 +152,13 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn low_nibbles(self, bytes: Quads) -> Quads {
-        bytes.map(|byte| byte & 15)
+    fn move_bits(self, bytes: Quads, from: usize, to: usize, count: usize) -> Quads {
+        bytes.map(|byte| byte >> from << to & bit_mask(to, count))
     }
 
     #[inline(always)]
-    fn high_nibbles(self, bytes: Quads) -> Quads {
-        bytes.map(|byte| byte >> 4)
+    fn or_bytes(self, a: Quads, b: Quads) -> Quads {
+        from_fn(|i| a[i] | b[i])
     }
 
     #[inline(always)]
@@ -159,38 +167,28 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn nibble_offset(self, activation_sum: i32) -> i32 {
-        activation_sum.wrapping_mul(-8)
-    }
-
-    #[inline(always)]
-    fn start_nibble_sums(self, offset: i32) -> Self::Sums {
+    fn start_sums(self, offset: i32) -> Self::Sums {
         [offset; LANES]
     }
 
     #[inline(always)]
-    fn add_nibble_products(self, sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
-        self.add_signed_products(sums, weights, activations)
-    }
-
-    #[inline(always)]
-    fn finish_nibble_sums(self, sums: Self::Sums) -> Floats {
-        self.finish_signed_sums(sums)
-    }
-
-    #[inline(always)]
-    fn start_signed_sums(self) -> Self::Sums {
-        [0; LANES]
-    }
-
-    #[inline(always)]
-    fn add_signed_products(self, mut sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
+    fn add_unsigned_products(self, mut sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
         for row in 0..LANES {
             for i in 0..4 {
                 sums[row] += i32::from(weights[4 * row + i] as i8) * i32::from(activations[i]);
             }
         }
         sums
+    }
+
+    #[inline(always)]
+    fn signed_block(self, block: &Int8Block) -> SignedBlock {
+        SignedBlock::plain(block, 0)
+    }
+
+    #[inline(always)]
+    fn add_signed_products(self, sums: Self::Sums, levels: Quads, x: &SignedBlock, quad: usize) -> Self::Sums {
+        self.add_unsigned_products(sums, levels, &x.quads[quad])
     }
 
     #[inline(always)]

@@ -1,15 +1,16 @@
 use std::sync::Arc;
 
 use clap::builder::PossibleValuesParser;
-use hone_engine::{LoadOptions, Model};
-use hone_eval::{WORKLOADS, median};
+use hone_engine::Model;
+use hone_eval::{WORKLOADS, Workload, median};
 use hone_graph::Device;
 use hone_io::{Progress, machine};
+use hone_models::Checkpoint;
 use hone_report::{number, table};
 use serde_json::{Map, json};
 
 use crate::Result;
-use crate::options::{DeviceArgs, ModelArg};
+use crate::options::{CacheArgs, DeviceArgs, ModelArg};
 use crate::terminal::{Bars, print, print_json, say};
 
 #[derive(clap::Args)]
@@ -17,8 +18,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// Run only these workloads
-    #[arg(long, value_name = "WORKLOAD", num_args = 1.., value_delimiter = ',')]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.map(|workload| workload.name)))]
+    #[arg(long, value_name = "WORKLOAD", num_args = 1.., value_delimiter = ',', value_parser = workload_names())]
     only: Vec<String>,
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
@@ -30,25 +30,35 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
     device: DeviceArgs,
+}
+
+pub fn workload_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(WORKLOADS.map(|workload| workload.name))
+}
+
+/// Says so if the model's context cannot hold the workload, and fails if memory cannot.
+pub fn can_run(workload: Workload, checkpoint: &Checkpoint, kv_bytes_per_token: usize) -> Result<bool> {
+    let (name, needed, context) = (workload.name, workload.context(), checkpoint.context);
+    if needed > context {
+        say(format_args!("{name} is left out: it needs a context of {needed}, and the model has {context}"));
+        return Ok(false);
+    }
+    let cache_bytes = (workload.sequences * needed * kv_bytes_per_token) as u64;
+    machine::require_memory("this workload's cache", cache_bytes, "choose smaller workloads with --only")?;
+    Ok(true)
 }
 
 pub fn run(args: Args) -> Result {
     let device: Arc<dyn Device> = args.device.start()?;
     let checkpoint = args.model.open()?;
-    let mut model = Model::load(&checkpoint, &device, LoadOptions::default())?;
+    let mut model = Model::load(&checkpoint, &device, args.cache.load_options())?;
     let (bars, mut speeds, mut rows) = (Bars::default(), Map::new(), Vec::new());
     for workload in WORKLOADS.iter().filter(|w| args.only.is_empty() || args.only.iter().any(|name| name == w.name)) {
-        let (name, needed) = (workload.name, workload.context());
-        let mut speed = None;
-        if needed > checkpoint.context {
-            say(format_args!(
-                "{name} is left out: it needs a context of {needed}, and the model has {}",
-                checkpoint.context
-            ));
-        } else {
-            let cache_bytes = (workload.sequences * needed * model.kv_bytes_per_token()) as u64;
-            machine::require_memory("this workload's cache", cache_bytes, "choose smaller workloads with --only")?;
+        let (name, mut speed) = (workload.name, None);
+        if can_run(*workload, &checkpoint, model.kv_bytes_per_token())? {
             bars.begin(name, 1);
             speed = Some(median(workload.measure(&mut model, args.repeats.into(), args.seed)?));
             bars.end();

@@ -2,14 +2,14 @@ use std::io::{BufRead, IsTerminal};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
-use hone_engine::{Engine, Event, Finish, Listener, Request};
+use hone_engine::{Engine, Event, Finish, Listener, Request, Savings};
 use hone_graph::{Device, Sampling};
 use hone_models::Message;
 use rustyline::error::ReadlineError;
 use serde_json::json;
 
 use crate::Result;
-use crate::options::{DeviceArgs, ModelArg, Usage};
+use crate::options::{DeviceArgs, EngineArgs, ModelArg, Usage};
 use crate::terminal::{print, print_json, say};
 
 const HELP: &str = "Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.";
@@ -45,6 +45,8 @@ pub struct Args {
     #[arg(long, requires = "prompt")]
     json: bool,
     #[command(flatten)]
+    engine: EngineArgs,
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
@@ -59,8 +61,11 @@ pub fn run(args: Args) -> Result {
         return Err(hone_models::Error::NoChatTemplate.into());
     }
     let messages: Vec<_> = args.system.into_iter().map(|text| Message::new("system", text)).collect();
-    let (engine, opening) = (Engine::load(checkpoint, &device)?, messages.len());
-    let mut chat = Chat { engine, request, messages, opening, json: args.json, interrupted: Arc::default() };
+    let draft = args.engine.open_draft()?;
+    let reports_guesses = draft.is_some();
+    let (engine, opening) = (Engine::load(checkpoint, draft, &device, args.engine.options())?, messages.len());
+    let mut chat =
+        Chat { engine, request, messages, opening, json: args.json, reports_guesses, interrupted: Arc::default() };
     match args.prompt {
         Some(prompt) => chat.turn(prompt),
         None if std::io::stdin().is_terminal() => chat.converse(),
@@ -76,6 +81,7 @@ struct Chat {
     /// The messages that outlast `/clear`.
     opening: usize,
     json: bool,
+    reports_guesses: bool,
     interrupted: Arc<AtomicBool>,
 }
 
@@ -147,14 +153,14 @@ impl Chat {
         self.engine
             .submit(Request { prompt, ..self.request.clone() }, Interruptible(sender, Arc::clone(&self.interrupted)))?;
         let (mut reply, mut completion_tokens) = (String::new(), 0);
-        let finish = loop {
+        let (finish, savings) = loop {
             // The engine hangs up without a last event only when it was interrupted.
-            match events.recv().unwrap_or(Event::Finished(Finish::Stop)) {
+            match events.recv().unwrap_or(Event::Finished(Finish::Stop, Savings::default())) {
                 Event::Token { text, .. } => {
                     print(if self.json { "" } else { &text })?;
                     (reply, completion_tokens) = (reply + &text, completion_tokens + 1);
                 }
-                Event::Finished(finish) => break finish,
+                Event::Finished(finish, savings) => break (finish, savings),
                 Event::Failed(problem) => return Err(problem.into()),
             }
         };
@@ -164,6 +170,9 @@ impl Chat {
                 "finish_reason": finish.name(),
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": completion_tokens,
+                "guessed_tokens": savings.guessed_tokens,
+                "accepted_tokens": savings.accepted_tokens,
+                "acceptance_rate": savings.acceptance_rate(),
                 "seed": self.request.sampling.seed,
             }))?;
         } else {
@@ -171,6 +180,9 @@ impl Chat {
             if finish == Finish::Length {
                 let limit = if self.request.max_tokens.is_some() { "--max-tokens" } else { "the end of the context" };
                 say(format_args!("(cut off at {limit})"));
+            }
+            if let Some(rate) = savings.acceptance_rate().filter(|_| self.reports_guesses) {
+                say(format_args!("({:.0}% of {} guessed tokens were accepted)", 100.0 * rate, savings.guessed_tokens));
             }
         }
         messages.push(Message::new("assistant", reply));

@@ -2,4 +2,5 @@ pub mod bench;
 pub mod chat;
 pub mod inspect;
 pub mod optimize;
+pub mod profile;
 pub mod serve;

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hone_compress::{DEFAULT_CALIBRATION_TOKENS, Method, Resources, Settings, optimize};
+use hone_engine::EngineOptions;
 use hone_graph::Device;
 use hone_kernels::Grid;
 use hone_models::Checkpoint;
@@ -142,5 +143,6 @@ pub fn run(args: Args) -> Result {
     if !args.serve {
         return Ok(());
     }
-    serve(Server::bind(port)?, Checkpoint::open_path(&settings.output)?, vec![source_name, output.to_string()], &device)
+    let (model, names) = (Checkpoint::open_path(&settings.output)?, vec![source_name, output.to_string()]);
+    serve(Server::bind(port)?, model, None, names, &device, EngineOptions::default())
 }

@@ -2,6 +2,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use hone_testkit::{TinyModel, prose};
+use serde_json::Value;
 
 use crate::Scratch;
 
@@ -14,7 +15,7 @@ fn inspect_counts_what_the_config_implies() {
     assert_eq!(found["kv_bytes_per_token"], 3 * 2 * 32 * 2);
     assert_eq!(found["tensors"].as_array().unwrap().len(), 2 + 3 * 9);
     let [before, after] = ["before", "after"].map(|when| &found["fusion"][when]);
-    assert_eq!((&before["ops"], &after["ops"]), (&(4 + 3 * 17).into(), &(5 + 3 * 8).into()));
+    assert_eq!((&before["ops"], &after["ops"]), (&(5 + 3 * 17).into(), &(5 + 3 * 8).into()));
     assert!(after["intermediate_bytes_per_token"].as_u64() < before["intermediate_bytes_per_token"].as_u64());
     assert!(scratch.run("inspect model").0.contains("384 bytes per token"));
 }
@@ -68,4 +69,48 @@ fn bad_models_prompts_and_options_are_refused() {
     scratch.assert_refused("chat model hello --top-p 2", 2, "top_p");
     scratch.assert_refused("chat model hello --threads 0", 2, "--threads");
     scratch.assert_refused("chat model hello --device cuda", 2, "cuda");
+}
+
+#[test]
+fn limits_that_cannot_be_met_and_foreign_draft_models_are_refused() {
+    let scratch = Scratch::new();
+    TinyModel::named("llama2").write(&scratch.path(""), "other");
+    scratch.assert_refused("chat model hello --context 641", 1, "trained for 640 tokens");
+    scratch.assert_refused("serve model --port 0 --max-memory 10MB", 1, "--max-memory is 10.0 MB, but the model needs");
+    scratch.assert_refused("serve model --port 0 --max-memory lots", 2, "write a size such as");
+    scratch.assert_refused("chat model hello --draft other", 1, "their tokenizers differ");
+    scratch.assert_refused("chat model hello --draft model --no-speculation", 2, "--no-speculation");
+    scratch.assert_refused("chat model hello --kv-type q4", 2, "f32, f16, q8");
+
+    let mut long = TinyModel::named("smol");
+    long.config["max_position_embeddings"] = 10_000_000.into();
+    long.write(&scratch.path(""), "long");
+    scratch.assert_refused("chat long hello --context 9000000 --max-memory 100MB", 1, "100.0 MB of memory holds");
+    let warnings = scratch.run("chat long hello --max-tokens 1 --max-memory 100MB").1;
+    assert!(warnings.contains("not the model's 10000000"), "{warnings}");
+}
+
+#[test]
+fn profile_accounts_for_every_product_and_writes_a_roofline_and_a_trace() {
+    let scratch = Scratch::new();
+    let profile = scratch.json("profile model --no-fusion --repeats 1 -o out");
+    assert_eq!(profile, serde_json::from_slice::<Value>(&scratch.read("out.profile.json")).unwrap());
+    assert!(profile["ceilings"].as_object().unwrap().values().all(|rate| rate.as_f64() > Some(1e8)));
+    let runs = profile["runs"].as_array().unwrap();
+    let kinds: Vec<_> =
+        runs.iter().map(|run| format!("{} {}", run["workload"].as_str().unwrap(), run["fusion"])).collect();
+    assert_eq!(kinds, ["prefill_512 true", "prefill_512 false", "decode true", "decode false"]);
+    let op =
+        |run: usize, name: &str| runs[run]["ops"].as_array().unwrap().iter().find(|op| op["name"] == name).unwrap();
+    // The head runs on one row of the whole prompt, and the last block's feed-forward too.
+    assert_eq!(op(0, "linear token_embd")["operations"], 2.0 * 300.0 * 64.0);
+    assert_eq!(op(0, "linear ffn_down")["operations"], 2.0 * 96.0 * 64.0 * (2.0 * 512.0 + 1.0));
+    assert_eq!(op(1, "attention")["operations"], 3.0 * 4.0 * 64.0 * (512.0 * 513.0 / 2.0));
+    assert_eq!(op(2, "linear token_embd")["bytes"], 64.0 * 4.0 * (300.0 * 64.0 + 300.0 + 64.0));
+
+    assert_eq!(String::from_utf8(scratch.read("out.profile.html")).unwrap().matches("<svg").count(), 4);
+    let trace: Value = serde_json::from_slice(&scratch.read("out.trace.json")).unwrap();
+    let slices = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").count() as u64;
+    assert_eq!(slices, runs.iter().map(|run| run["total"]["calls"].as_u64().unwrap()).sum::<u64>() + 2 * (2 + 64));
+    scratch.assert_refused("profile model -o missing/out", 1, "cannot write");
 }

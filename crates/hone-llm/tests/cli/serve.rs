@@ -1,4 +1,5 @@
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Child, ChildStderr, Stdio};
 
 use serde_json::{Value, json};
@@ -8,6 +9,8 @@ use crate::Scratch;
 struct Server {
     child: Child,
     url: String,
+    /// What it printed before it began to serve.
+    opening: String,
     log: std::io::Lines<BufReader<ChildStderr>>,
 }
 
@@ -15,8 +18,10 @@ impl Server {
     fn start(scratch: &Scratch, arguments: &str) -> Self {
         let mut child = scratch.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
-        let line = log.by_ref().map(Result::unwrap).find(|line| line.starts_with("Serving")).unwrap();
-        Self { child, url: line.split(' ').nth(3).unwrap().replace("/v1", ""), log }
+        let mut opening = String::new();
+        let mut lines = log.by_ref().map(Result::unwrap).inspect(|line| opening += line);
+        let line = lines.find(|line| line.starts_with("Serving")).unwrap();
+        Self { child, url: line.split(' ').nth(3).unwrap().replace("/v1", ""), opening, log }
     }
 
     fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
@@ -137,4 +142,56 @@ fn bad_requests_get_errors_that_name_the_cause() {
     assert_error("/v1/completions", None, 405, "GET");
     assert_error("/v2", None, 404, "/v2");
     server.post("/v1/completions", &json!({"prompt": "still here"}));
+}
+
+#[test]
+fn the_server_says_what_fits_and_reports_cached_and_guessed_tokens() {
+    let scratch = Scratch::new();
+    let body = json!({"prompt": (0..100).map(|i| i % 7).collect::<Vec<_>>(), "max_tokens": 500, "temperature": 0, "ignore_eos": true});
+    let twice = |options: &str| {
+        let server = Server::start(&scratch, &format!("serve model --port 0 {options}"));
+        server.post("/v1/completions", &body);
+        server.post("/v1/completions", &body)
+    };
+    let (plain, helped) = (twice("--no-prefix-cache --no-speculation --prefill-chunk 5"), twice("--draft model"));
+    assert_eq!(plain["choices"], helped["choices"]);
+    assert_eq!(
+        [&plain, &helped].map(|reply| reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone()),
+        [0, 96]
+    );
+    let [none, some] = [&plain, &helped].map(|reply| &reply["usage"]["completion_tokens_details"]);
+    assert!(none["acceptance_rate"].is_null() && none["accepted_prediction_tokens"] == 0);
+    assert!(some["acceptance_rate"].as_f64() > Some(0.0), "{some}");
+
+    let server = Server::start(&scratch, "serve model --port 0 --context 100 --max-memory 0.2GB --kv-type Q8");
+    assert!(
+        server.opening.contains("at most 200.0 MB") && server.opening.contains("tokens as q8"),
+        "{}",
+        server.opening
+    );
+    assert!(server.send("/v1/completions", Some(&body.to_string())).1.contains("the context holds 100"));
+}
+
+#[test]
+fn a_body_of_too_many_values_or_too_many_bodies_at_once_are_refused_and_the_server_goes_on() {
+    let scratch = Scratch::new();
+    let server = Server::start(&scratch, "serve model --port 0");
+    let (status, text) = server.send("/v1/completions", Some(&json!({"prompt": vec![1; 900_000]}).to_string()));
+    assert!(status == 400 && text.contains("context_length_exceeded") && text.contains("JSON values"), "{text}");
+    server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1, "user": "\",[".repeat(100_000)}));
+
+    // Nine of these exceed the budget, so one is refused though none is complete.
+    let (sender, answers) = std::sync::mpsc::channel();
+    let unfinished = [(); 9].map(|()| {
+        let mut connection = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+        let (mut lines, sender) = (BufReader::new(connection.try_clone().unwrap()).lines(), sender.clone());
+        std::thread::spawn(move || sender.send(lines.next().and_then(Result::ok)));
+        let head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2000000\r\n\r\n";
+        connection.write_all((head.to_owned() + &" ".repeat(1_999_999)).as_bytes()).ok();
+        connection
+    });
+    assert_eq!(answers.recv().unwrap().as_deref(), Some("HTTP/1.1 503 Service Unavailable"));
+    unfinished.iter().for_each(|connection| _ = connection.shutdown(std::net::Shutdown::Write));
+    answers.iter().take(8).for_each(drop);
+    server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1, "user": "a".repeat(1_900_000)}));
 }

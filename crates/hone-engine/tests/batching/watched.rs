@@ -1,0 +1,49 @@
+//! A CPU that remembers the logits of every draw, so that a scheduler can be held to their bits.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use hone_graph::*;
+
+pub struct Watched {
+    cpu: Arc<dyn Device>,
+    /// The seed, the position and the bits of the logits.
+    pub seen: Mutex<HashSet<(u64, usize, Vec<u32>)>>,
+}
+
+impl Watched {
+    pub fn new(threads: usize) -> Arc<Self> {
+        Arc::new(Self { cpu: crate::cpu(threads), seen: Mutex::default() })
+    }
+}
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)+) => {
+        $(fn $name(&self, $($argument: $kind),*) -> $result { self.cpu.$name($($argument),*) })+
+    };
+}
+
+type Outcome<T = ()> = Result<T, DeviceError>;
+
+impl Device for Watched {
+    forward! {
+        describe() -> String;
+        ceilings(bytes: usize) -> Outcome<Ceilings>;
+        takes_int8(format: Format) -> bool;
+        weight(info: &WeightInfo, bytes: &[u8]) -> Outcome<Weight>;
+        program(plan: Plan, weights: Vec<Weight>) -> Outcome<Box<dyn Program>>;
+        cache(kv_type: KvType, layers: &[KvShape]) -> Cache;
+        upload(values: Vec<f32>) -> Outcome<Buffer>;
+        download(buffer: &Buffer) -> Outcome<Vec<f32>>;
+        add_gram(x: &Buffer, width: usize, sum: &mut Buffer) -> Outcome;
+        add_regression(x: &Buffer, width: usize, a: &Buffer, b: &Buffer, c: &mut Buffer, d: &mut Buffer) -> Outcome;
+    }
+
+    fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Outcome<Vec<Option<u32>>> {
+        for (draw, row) in draws.iter().zip(self.download(logits)?.chunks(300)) {
+            let bits = row.iter().map(|logit| logit.to_bits()).collect();
+            self.seen.lock().unwrap().insert((draw.sampling.seed, draw.position, bits));
+        }
+        self.cpu.sample(logits, draws)
+    }
+}

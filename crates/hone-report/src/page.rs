@@ -1,0 +1,63 @@
+//! One HTML page with no scripts and no outside resources. Everything put on it is escaped.
+
+use crate::Plot;
+use crate::plot::Scale;
+
+const STYLE: &str = include_str!("report.css");
+
+pub(crate) fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+}
+
+fn each_in(tag: &str, texts: &[impl AsRef<str>]) -> String {
+    texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escape(text.as_ref()))).collect()
+}
+
+pub struct Page(String);
+
+impl Page {
+    pub fn new(title: &str) -> Self {
+        let title = escape(title);
+        Self(format!(
+            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+             <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+             <title>{title}</title>\n<style>\n{STYLE}</style>\n<h1>{title}</h1>\n"
+        ))
+    }
+
+    pub fn heading(&mut self, text: &str) {
+        self.0 += &(each_in("h2", &[text]) + "\n");
+    }
+
+    /// `class` is one of the style sheet's.
+    pub fn table<const N: usize>(
+        &mut self,
+        class: &'static str,
+        headings: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
+        let rows: String = rows.into_iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", &row))).collect();
+        self.0 += &format!("<table class=\"{class}\">\n<tr>{}</tr>\n{rows}</table>\n", each_in("th", &headings));
+    }
+
+    /// An empty list is left out, with its heading.
+    pub fn list(&mut self, heading: &str, items: &[impl AsRef<str>]) {
+        if !items.is_empty() {
+            self.heading(heading);
+            self.0 += &format!("<ul>{}</ul>\n", each_in("li", items));
+        }
+    }
+
+    pub fn plot(&mut self, plot: &Plot) {
+        self.0 += &plot.to_html(Scale::Linear);
+    }
+
+    /// Both axes are logarithmic, so every coordinate must be positive.
+    pub fn logarithmic_plot(&mut self, plot: &Plot) {
+        self.0 += &plot.to_html(Scale::Logarithmic);
+    }
+
+    pub fn finish(self) -> String {
+        self.0 + "</html>\n"
+    }
+}
