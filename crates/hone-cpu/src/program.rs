@@ -187,21 +187,13 @@ impl Step<'_> {
                 self.norm(*norm, sum[0].floats, forms, spare);
             }),
             Op::Rotary(rotary) => self.rotate(&self.turns.by_row(rotary), outputs),
-            Op::CacheWrite { layer } => {
-                for (row, (pages, position)) in self.batch.places().enumerate() {
-                    cache.write(*layer, pages, position, self.row(0, row), self.row(1, row));
-                }
-            }
+            Op::CacheWrite { layer } => self.write_cache(cache, *layer, 0, None),
             Op::RotaryCacheWrite { rotary, layer } => {
                 let turns = self.turns.by_row(rotary);
                 self.rotate(&turns, outputs);
-                let mut keys = vec![0.0; self.width(self.node.inputs[1])];
-                for (row, (pages, position)) in self.batch.places().enumerate() {
-                    kernels.rotate(self.row(1, row), turns[row], &mut keys);
-                    cache.write(*layer, pages, position, &keys, self.row(2, row));
-                }
+                self.write_cache(cache, *layer, 1, Some(&turns));
             }
-            Op::Attention { layer, scale } => {
+Op::Attention { layer, scale } => {
                 let queries = self.inputs[0].floats;
                 kernels.attention(cache, *layer, &self.batch.segments, *scale, queries, outputs[0].floats);
             }
@@ -240,6 +232,20 @@ impl Step<'_> {
         self.each_row(outputs, |row, out, _| self.kernels.rotate(self.row(0, row), turns[row], out[0].floats));
     }
 
+    /// The keys are the input with index `keys`, and the values the next.
+    fn write_cache(&self, cache: &mut KvCache, layer: usize, keys: usize, turns: Option<&[&[[f32; 2]]]>) {
+        self.kernels.pool().map(cache.writers(layer, self.batch.places()), |mut page| {
+            let mut turned = vec![0.0; self.width(self.node.inputs[keys])];
+            for (index, row) in page.rows().into_iter().enumerate() {
+                match turns {
+                    Some(turns) => self.kernels.rotate(self.row(keys, row), turns[row], &mut turned),
+                    None => turned.copy_from_slice(self.row(keys, row)),
+                }
+                page.write(index, &turned, self.row(keys + 1, row));
+            }
+        });
+    }
+
     fn norm(&self, norm: Norm, x: &[f32], forms: &mut [Rows<'_>], spare: &mut Vec<f32>) {
         let gain = self.weights[norm.gain.0].get::<Vec<f32>>();
         let (floats, int8) = match forms {
@@ -256,7 +262,8 @@ impl Step<'_> {
 
     /// Calls `task` with each row's index, that row of every output, and a spare buffer of its thread.
     fn each_row(&self, mut outputs: Vec<Rows<'_>>, task: impl Fn(usize, &mut [Rows<'_>], &mut Vec<f32>) + Sync) {
-        let runs = (0..self.tokens).step_by(TASK_ROWS).map(|first| {
+        if self.tokens == 1 { return task(0, &mut outputs, &mut Vec::new()); }
+let runs = (0..self.tokens).step_by(TASK_ROWS).map(|first| {
             let left = self.tokens - first;
             let run: Vec<_> = outputs.iter_mut().map(|rows| rows.split_off(TASK_ROWS.min(left), left)).collect();
             (first, TASK_ROWS.min(left), run)

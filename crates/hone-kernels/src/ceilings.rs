@@ -56,9 +56,7 @@ fn read<S: Simd>(simd: S, lines: &[[f32; LANES]]) -> usize {
     let (mut sums, len) = ([simd.splat(0.0); STREAMS], lines.len() / STREAMS);
     for at in 0..len {
         for stream in 0..STREAMS {
-            let line = &lines[stream * len + at];
-            simd.prefetch(line.as_ptr().cast::<u8>().wrapping_add(1024));
-            sums[stream] = simd.add(sums[stream], simd.load(line));
+            sums[stream] = simd.add(sums[stream], simd.load(&lines[stream * len + at]));
         }
     }
     black_box(sums);

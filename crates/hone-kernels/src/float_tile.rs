@@ -3,10 +3,12 @@
 //! A lane adds its products in column order whatever the number of tokens, which is what makes results independent
 //! of the batch.
 
-use crate::simd::{Element, LANES, Simd, with_constant};
+use crate::simd::{Element, LANES, Simd, unroll, with_constant};
 
 /// The most tokens in a tile: what fits 16 registers.
 pub(crate) const FLOAT_TOKENS: usize = 6;
+
+const PREFETCH_BYTES: isize = 2048;
 
 /// The other operand of a float tile: element `k` of token `t` is `values[t × token_stride + k × step]`.
 #[derive(Clone, Copy)]
@@ -23,22 +25,45 @@ impl<'a> Strided<'a> {
     }
 }
 
-/// `sums[t] += Σₖ columns[k] × x[t][k]`.
+/// `sums[t][v] += Σₖ columns[v][k] × x[t][k]`, while asking for the memory that lies `ahead` bytes from the columns.
 #[inline(always)]
-pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize>(
+pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize, const V: usize>(
     simd: S,
-    columns: &[[E; LANES]],
+    columns: [&[[E; LANES]]; V],
+    ahead: isize,
     x: Strided<'_>,
-    mut sums: [S::Floats; T],
-) -> [S::Floats; T] {
-    assert!(columns.is_empty() || (T - 1) * x.token_stride + (columns.len() - 1) * x.step < x.values.len());
-    for (k, column) in columns.iter().enumerate() {
-        let column = E::load(simd, column);
-        for t in 0..T {
-            // SAFETY: the assertion covers the largest index.
-            let value = unsafe { *x.values.get_unchecked(t * x.token_stride + k * x.step) };
-            sums[t] = simd.mul_add(column, simd.splat(value), sums[t]);
+    mut sums: [[S::Floats; V]; T],
+) -> [[S::Floats; V]; T] {
+    let len = columns[0].len();
+    assert!(columns.iter().all(|columns| columns.len() == len));
+    assert!(len == 0 || (T - 1) * x.token_stride + (len - 1) * x.step < x.values.len());
+    macro_rules! add_column {
+        ($k:expr) => {
+            for v in 0..V {
+                simd.fence();
+                // SAFETY: the assertions cover the largest index.
+                let column = E::load(simd, unsafe { columns[v].get_unchecked($k) });
+                for t in 0..T {
+                    // SAFETY: as above.
+                    let value = unsafe { *x.values.get_unchecked(t * x.token_stride + $k * x.step) };
+                    sums[t][v] = simd.pin(simd.mul_add(column, simd.splat(value), sums[t][v]));
+                }
+            }
+        };
+    }
+for four in 0..len / 4 {
+        for v in 0..V {
+            for line in 0..size_of::<E>() {
+                let here = columns[v].as_ptr().wrapping_add(4 * four).cast::<u8>().wrapping_add(64 * line);
+                simd.prefetch(here.wrapping_offset(ahead));
+            }
         }
+        unroll!(step in [0, 1, 2, 3] {
+            add_column!(4 * four + step);
+        });
+    }
+    for k in len / 4 * 4..len {
+        add_column!(k);
     }
     sums
 }
@@ -54,9 +79,9 @@ pub(crate) fn float_products<S: Simd, E: Element>(
     for (index, out) in out.chunks_mut(FLOAT_TOKENS).enumerate() {
         let x = Strided { values: &x.values[index * FLOAT_TOKENS * x.token_stride..], ..x };
         with_constant!(out.len(), T in [1, 2, 3, 4, 5, 6] => {
-            let sums = add_float_products::<S, E, T>(simd, columns, x, [simd.splat(0.0); T]);
+            let sums = add_float_products::<S, E, T, 1>(simd, [columns], PREFETCH_BYTES, x, [[simd.splat(0.0)]; T]);
             for t in 0..T {
-                out[t] = simd.store(sums[t]);
+                out[t] = simd.store(sums[t][0]);
             }
         });
     }

@@ -9,7 +9,11 @@ use crate::layout::{Codes, Layout};
 use crate::simd::{LANES, Simd, unroll, with_constant};
 
 /// How far ahead of the weights in use to ask for memory.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 1024;
+
+/// A panel's even blocks and its odd ones. They lie far apart, because a core reads two streams from memory about a
+/// fifth faster than one.
+pub(crate) type Planes<'a, L> = [&'a [L]; 2];
 
 /// Tokens in the two forms that codes are multiplied by. The form that no matrix needs may be empty.
 #[derive(Clone, Copy)]
@@ -18,19 +22,24 @@ pub(crate) struct Activations<'a> {
     pub signed: &'a [SignedBlock],
 }
 
+/// Without a dot-product instruction, codes wider than nibbles need registers of their own.
+const fn most_tokens<S: Simd, L: Layout>() -> usize {
+    if S::HAS_SHORT_SUMS && !matches!(L::CODES, Codes::Nibbles) { 4 } else { S::INTEGER_TOKENS }
+}
+
 /// `out[t] = Σ panel × x[first + t]`, for any number of tokens.
 #[inline(always)]
 pub(crate) fn integer_products<S: Simd, L: Layout>(
     simd: S,
-    panel: &[L],
+    panel: Planes<'_, L>,
     x: Activations<'_>,
     mut first: usize,
     mut out: &mut [[f32; LANES]],
 ) {
     // Tiles of even size: a last tile of one token would unpack the whole panel for that token alone.
-    for tiles_left in (1..=out.len().div_ceil(S::INTEGER_TOKENS)).rev() {
+    for tiles_left in (1..=out.len().div_ceil(most_tokens::<S, L>())).rev() {
         let (now, later) = out.split_at_mut(out.len().div_ceil(tiles_left));
-        with_constant!(now.len(), T in [1, 2, 3, 4, 5, 6] => if const { T <= S::INTEGER_TOKENS } {
+        with_constant!(now.len(), T in [1, 2, 3, 4, 5, 6] => if const { T <= most_tokens::<S, L>() } {
             let totals = tile::<S, L, T>(simd, panel, x, first);
             for t in 0..T {
                 now[t] = simd.store(totals[t]);
@@ -51,18 +60,21 @@ unsafe fn column<B, const T: usize>(tokens: &[B], stride: usize, index: usize) -
 }
 
 #[inline(always)]
-fn tile<S: Simd, L: Layout, const T: usize>(simd: S, panel: &[L], x: Activations<'_>, first: usize) -> [S::Floats; T] {
-    let stride = panel.len() * L::GROUPS;
+fn tile<S: Simd, L: Layout, const T: usize>(simd: S, panel: Planes<'_, L>, x: Activations<'_>, first: usize) -> [S::Floats; T] {
+    let len = panel[0].len() + panel[1].len();
+let stride = len * L::GROUPS;
     let blocks = first * stride..(first + T) * stride;
     let (plain, signed) = match L::CODES {
         Codes::Signed => (&[][..], &x.signed[blocks]),
         _ => (&x.plain[blocks], &[][..]),
     };
     let mut totals = [simd.splat(0.0); T];
-    for (index, block) in panel.iter().enumerate() {
+    for index in 0..len {
+let block = &panel[index % 2][index / 2];
         for group in 0..L::GROUPS {
             let (share, index) = (size_of::<L>() / L::GROUPS, index * L::GROUPS + group);
-            let ahead = std::ptr::from_ref(block).cast::<u8>().wrapping_add(group * share + PREFETCH_BYTES);
+            let distance = if L::GROUPS == 1 { PREFETCH_BYTES } else { size_of::<L>() };
+let ahead = std::ptr::from_ref(block).cast::<u8>().wrapping_add(group * share + distance);
             for line in 0..share.div_ceil(64) {
                 simd.prefetch(ahead.wrapping_add(64 * line));
             }

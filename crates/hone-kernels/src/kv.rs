@@ -4,6 +4,8 @@
 //! and values as `[16 dimensions]` for each position, so that a lane is a dimension. In 8 bits, a scale for each
 //! key and for each value follows them.
 
+use std::collections::BTreeMap;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -131,6 +133,7 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 /// One head of one page.
+#[derive(Clone, Copy)]
 pub(crate) struct Head<'a, E> {
     pub keys: &'a [[E; LANES]],
     pub values: &'a [[E; LANES]],
@@ -183,11 +186,46 @@ impl KvCache {
 
     /// Stores one token's keys and values at `position` of the sequence that owns `pages`.
     pub fn write(&mut self, layer: usize, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
-        let ((shape, start), slot) = (self.layers[layer], position % PAGE_TOKENS);
+        self.writers(layer, [(pages, position)]).into_iter().for_each(|mut page| page.write(0, keys, values));
+    }
+
+    /// Sorts rows, given as their sequence's pages and their position, by page, so that threads can share the writing.
+    pub fn writers<'a>(&mut self, layer: usize, places: impl IntoIterator<Item = (&'a [u32], usize)>) -> Vec<PageWriter<'_>> {
+        let mut by_page = BTreeMap::<_, Vec<_>>::new();
+        for (row, (pages, position)) in places.into_iter().enumerate() {
+            by_page.entry(pages[position / PAGE_TOKENS] as usize).or_default().push((row, position % PAGE_TOKENS));
+        }
+        let (kv_type, (shape, start)) = (self.kv_type, self.layers[layer]);
+        let (mut pages, mut passed) = (self.pages.iter_mut(), 0);
+        let writers = by_page.into_iter().map(|(id, slots)| {
+            let page = pages.nth(id - passed).expect("the cache has grown to this page");
+            passed = id + 1;
+            PageWriter { kv_type, shape, bytes: &mut page.as_mut_slice()[start..], slots }
+        });
+        writers.collect()
+    }
+}
+
+/// One layer of one page, and the rows that go into it.
+pub struct PageWriter<'a> {
+    kv_type: KvType,
+    shape: KvShape,
+    bytes: &'a mut [u8],
+    /// Each row with its place in the page.
+    slots: Vec<(usize, usize)>,
+}
+
+impl PageWriter<'_> {
+    pub fn rows(&self) -> Vec<usize> {
+        self.slots.iter().map(|&(row, _)| row).collect()
+    }
+
+    /// Stores the keys and values of the row at `index` in [`Self::rows`].
+    pub fn write(&mut self, index: usize, keys: &[f32], values: &[f32]) {
+        let (shape, (_, slot)) = (self.shape, self.slots[index]);
         assert!(keys.len() == shape.heads * shape.head_dim && values.len() == keys.len());
-        let page = &mut self.pages[pages[position / PAGE_TOKENS] as usize].as_mut_slice::<u8>()[start..];
         let heads = keys.chunks(shape.head_dim).zip(values.chunks(shape.head_dim));
-        for ((keys, values), head) in heads.zip(page.chunks_exact_mut(shape.head_bytes(self.kv_type))) {
+        for ((keys, values), head) in heads.zip(self.bytes.chunks_exact_mut(shape.head_bytes(self.kv_type))) {
             with_element!(self.kv_type, E => write_head::<E>(shape, head, slot, keys, values));
         }
     }

@@ -27,7 +27,7 @@ pub use attention::Segment;
 pub use ceilings::Ceilings;
 pub use format::{BLOCK, Format, Grid};
 pub use int8::Int8Block;
-pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS};
+pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS, PageWriter};
 pub use linear::LinearInput;
 pub use matrix::Matrix;
 pub use pool::Pool;

@@ -14,7 +14,9 @@ use crate::{BLOCK, Int8Block, Kernels, Matrix};
 const MAX_TOKENS: usize = 132;
 /// The activations that pass over every panel should stay in a core's second-level cache.
 const ACTIVATION_BYTES: usize = 256 << 10;
-const TASKS_PER_THREAD: usize = 4;
+/// Each thread gets about one task from each of these rounds, given as where it ends in sixteenths of the panels.
+/// Long tasks stream best from memory, and short last ones let the threads finish together.
+const ROUNDS: [usize; 5] = [0, 9, 13, 15, 16];
 /// Blocks that take a few microseconds to rewrite, and so are worth a task.
 const SIGNED_TASK_BLOCKS: usize = 1024;
 
@@ -90,11 +92,15 @@ impl Kernels {
         };
         let token_runs = input.tokens.div_ceil((ACTIVATION_BYTES / token_bytes / 12 * 12).clamp(24, MAX_TOKENS));
         let run_len = input.tokens.div_ceil(token_runs).next_multiple_of(12);
-        let panel_runs = panels.min(self.pool.threads() * TASKS_PER_THREAD);
+        let threads = self.pool.threads();
+let panel_runs = threads * (ROUNDS.len() - 1);
+let edge = |run: usize| {
+let (round, next) = (ROUNDS[run / threads], ROUNDS[run.div_ceil(threads)]);
+panels * (round * threads + (next - round) * (run % threads)) / (16 * threads)
+};
         self.pool.run(input.tokens.div_ceil(run_len) * panel_runs, |index| {
             let (first, run) = (index / panel_runs * run_len, index % panel_runs);
-            let panels = panels * run / panel_runs..panels * (run + 1) / panel_runs;
-            task(x, first..input.tokens.min(first + run_len), panels);
+            task(x, first..input.tokens.min(first + run_len), edge(run)..edge(run + 1));
         });
         SIGNED.set(signed);
     }

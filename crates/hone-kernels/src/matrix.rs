@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::float_tile::{Strided, float_products};
-use crate::integer_tile::{Activations, integer_products};
+use crate::integer_tile::{Activations, Planes, integer_products};
 use crate::layout::{Codes, Layout, transpose_fifth_bits, with_layout};
 use crate::memory::AlignedBytes;
 use crate::simd::{LANES, dispatch, with_constant};
@@ -14,7 +14,8 @@ pub struct Matrix {
     format: Format,
     rows: usize,
     columns: usize,
-    panels: AlignedBytes,
+    /// Quantized blocks go to each in turn, and floats all to the first.
+planes: [AlignedBytes; 2],
 }
 
 /// The runs of bytes in a stored block, as in [`Layout::RUNS`], and where its fifth bits are.
@@ -26,32 +27,42 @@ fn anatomy(format: Format) -> (&'static [(usize, usize)], Option<usize>) {
     }
 }
 
-/// Calls `visit` with the offset in a stored row and the length of each run. In a panel, the same run of all 16 rows
-/// stands together, at 16 times that offset.
+/// The bytes of one stored row that go to each plane.
+fn plane_bytes(format: Format, columns: usize) -> [usize; 2] {
+    let second = if format.is_float() { 0 } else { columns / format.block_len() / 2 * format.block_bytes() };
+    [format.bytes(columns) - second, second]
+}
+
+/// Calls `visit` for each run of a row with its offset in the stored row, its plane, its offset in that plane's part
+/// of the row, and its length. In a panel, the same run of all 16 rows stands together, at 16 times that offset.
 #[inline(always)]
-fn each_run(format: Format, row_bytes: usize, mut visit: impl FnMut(usize, usize)) {
-    let (runs, mut at) = (anatomy(format).0, 0);
-    while at < row_bytes {
+fn each_run(format: Format, columns: usize, mut visit: impl FnMut(usize, usize, usize, usize)) {
+    let (runs, block_bytes) = (anatomy(format).0, format.block_bytes());
+    for block in 0..columns / format.block_len() {
+        let (plane, index) = if format.is_float() { (0, block) } else { (block % 2, block / 2) };
+        let mut at = 0;
         for &(count, len) in runs {
-            (0..count).for_each(|run| visit(at + run * len, len));
-            at += count * len;
+            for _ in 0..count {
+                visit(block * block_bytes + at, plane, index * block_bytes + at, len);
+                at += len;
+            }
         }
     }
 }
 
-fn pack_panel(format: Format, stored: &[u8], panel: &mut [u8]) {
-    let row_bytes = panel.len() / LANES;
+fn pack_panel(format: Format, columns: usize, stored: &[u8], panel: [&mut [u8]; 2]) {
+    let row_bytes = format.bytes(columns);
     // Rows past the last one are copies of it, whose products are thrown away.
     let rows: [&[u8]; LANES] =
         std::array::from_fn(|lane| &stored[(lane * row_bytes).min(stored.len() - row_bytes)..][..row_bytes]);
-    each_run(format, row_bytes, |at, len| {
+    each_run(format, columns, |from, plane, to, len| {
         with_constant!(len, N in [1, 2, 4] => {
-            let packed = panel[LANES * at..][..LANES * N].as_chunks_mut::<N>().0;
-            packed.iter_mut().zip(rows).for_each(|(packed, row)| packed.copy_from_slice(&row[at..at + N]));
+            let packed = panel[plane][LANES * to..][..LANES * N].as_chunks_mut::<N>().0;
+            packed.iter_mut().zip(rows).for_each(|(packed, row)| packed.copy_from_slice(&row[from..from + N]));
         });
     });
     if let Some(at) = anatomy(format).1 {
-        for block in panel.chunks_exact_mut(LANES * format.block_bytes()) {
+        for block in panel.into_iter().flat_map(|plane| plane.chunks_exact_mut(LANES * format.block_bytes())) {
             let fifth_bits = block[LANES * at..][..LANES * 4].as_chunks_mut().0;
             fifth_bits.iter_mut().for_each(|bits| *bits = transpose_fifth_bits(*bits, true));
         }
@@ -61,12 +72,15 @@ fn pack_panel(format: Format, stored: &[u8], panel: &mut [u8]) {
 impl Kernels {
     /// Repacks a row-major tensor as GGUF and safetensors store it.
     pub fn pack(&self, format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Matrix {
-        let row_bytes = format.bytes(columns);
+        let (row_bytes, shares) = (format.bytes(columns), plane_bytes(format, columns));
         assert!(columns > 0 && columns.is_multiple_of(format.block_len()) && bytes.len() == rows * row_bytes);
-        let mut panels = self.weights.zeroed(rows.next_multiple_of(LANES) * row_bytes);
-        let pairs = bytes.chunks(LANES * row_bytes).zip(panels.as_mut_slice::<u8>().chunks_mut(LANES * row_bytes));
-        self.pool.map(pairs, |(stored, panel)| pack_panel(format, stored, panel));
-        Matrix { format, rows, columns, panels }
+        let mut planes = shares.map(|share| self.weights.zeroed(rows.next_multiple_of(LANES) * share));
+        let mut rest = planes.each_mut().map(AlignedBytes::as_mut_slice::<u8>);
+        let panels = bytes.chunks(LANES * row_bytes).map(|stored| {
+            (stored, [0, 1].map(|plane| rest[plane].split_off_mut(..LANES * shares[plane]).expect("room for each panel")))
+        });
+        self.pool.map(panels, |(stored, panel)| pack_panel(format, columns, stored, panel));
+        Matrix { format, rows, columns, planes }
     }
 }
 
@@ -98,18 +112,17 @@ impl Matrix {
         self.rows.div_ceil(LANES)
     }
 
-    fn panel(&self, index: usize) -> &[u8] {
-        let bytes = LANES * self.format.bytes(self.columns);
-        &self.panels.as_slice()[index * bytes..][..bytes]
+    fn panel<T: bytemuck::Pod>(&self, index: usize) -> Planes<'_, T> {
+        let bytes = plane_bytes(self.format, self.columns).map(|share| LANES * share);
+        [0, 1].map(|plane| bytemuck::cast_slice(&self.planes[plane].as_slice::<u8>()[index * bytes[plane]..][..bytes[plane]]))
     }
 
-    /// One row as f32: an embedding look-up.
+/// One row as f32: an embedding look-up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows);
-        let (panel, mut stored) = (self.panel(row / LANES), vec![0; self.format.bytes(self.columns)]);
-        each_run(self.format, stored.len(), |at, len| {
-            let from = LANES * at + row % LANES * len;
-            with_constant!(len, N in [1, 2, 4] => stored[at..at + N].copy_from_slice(&panel[from..from + N]));
+        let (panel, mut stored) = (self.panel::<u8>(row / LANES), vec![0; self.format.bytes(self.columns)]);
+        each_run(self.format, self.columns, |at, plane, packed_at, len| { let from = LANES * packed_at + row % LANES * len;
+            with_constant!(len, N in [1, 2, 4] => stored[at..at + N].copy_from_slice(&panel[plane][from..from + N]));
         });
         if let Some(at) = anatomy(self.format).1 {
             for block in stored.chunks_exact_mut(self.format.block_bytes()) {
@@ -129,14 +142,13 @@ impl Matrix {
         first: usize,
         out: &mut [[f32; LANES]],
     ) {
-        use bytemuck::cast_slice;
-        let (panel, floats) = (self.panel(index), || Strided::rows(&x.floats[first * self.columns..], self.columns));
+        let floats = || Strided::rows(&x.floats[first * self.columns..], self.columns);
         match self.format {
-            Format::F32 => dispatch!(isa, |s| float_products::<_, f32>(s, cast_slice(panel), floats(), out)),
-            Format::F16 => dispatch!(isa, |s| float_products::<_, f16>(s, cast_slice(panel), floats(), out)),
-            Format::Bf16 => dispatch!(isa, |s| float_products::<_, bf16>(s, cast_slice(panel), floats(), out)),
+            Format::F32 => dispatch!(isa, |s| float_products::<_, f32>(s, self.panel(index)[0], floats(), out)),
+            Format::F16 => dispatch!(isa, |s| float_products::<_, f16>(s, self.panel(index)[0], floats(), out)),
+            Format::Bf16 => dispatch!(isa, |s| float_products::<_, bf16>(s, self.panel(index)[0], floats(), out)),
             format => with_layout!(format, L => {
-                dispatch!(isa, |s| integer_products::<_, L>(s, cast_slice(panel), x.integers, first, out))
+                dispatch!(isa, |s| integer_products::<_, L>(s, self.panel(index), x.integers, first, out))
             }),
         }
     }

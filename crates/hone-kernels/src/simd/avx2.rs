@@ -74,7 +74,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Bytes = Integers;
     type Sums = Integers;
 
-    const INTEGER_TOKENS: usize = 4;
+    const INTEGER_TOKENS: usize = 6;
     const HAS_SHORT_SUMS: bool = !VNNI;
 
     #[inline(always)]
@@ -281,6 +281,17 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn finish_signed_sums(self, sums: Integers) -> Floats {
         halves!(|h| _mm256_cvtepi32_ps(sums[h]))
+    }
+
+    #[inline(always)]
+    fn fence(self) {
+        // SAFETY: the instruction is empty.
+        unsafe { std::arch::asm!("", options(nostack, preserves_flags)) };
+    }
+
+    #[inline(always)]
+    fn pin(self, sums: Floats) -> Floats {
+        halves!(|h| _mm256_castsi256_ps(pinned(_mm256_castps_si256(sums[h]))))
     }
 
     #[inline(always)]

@@ -119,6 +119,14 @@ pub(crate) trait Simd: Copy {
     fn add_signed_products(self, sums: Self::Sums, levels: Self::Bytes, x: &SignedBlock, quad: usize) -> Self::Sums;
     fn finish_signed_sums(self, sums: Self::Sums) -> Self::Floats;
 
+    /// Where registers are few, these two keep the optimizer from loading ahead, or adding late, and spilling the sums.
+    #[inline(always)]
+    fn fence(self) {}
+    #[inline(always)]
+    fn pin(self, sums: Self::Floats) -> Self::Floats {
+        sums
+    }
+
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
 
