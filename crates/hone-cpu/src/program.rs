@@ -193,7 +193,7 @@ impl Step<'_> {
                 self.rotate(&turns, outputs);
                 self.write_cache(cache, *layer, 1, Some(&turns));
             }
-Op::Attention { layer, scale } => {
+            Op::Attention { layer, scale } => {
                 let queries = self.inputs[0].floats;
                 kernels.attention(cache, *layer, &self.batch.segments, *scale, queries, outputs[0].floats);
             }
@@ -262,8 +262,10 @@ Op::Attention { layer, scale } => {
 
     /// Calls `task` with each row's index, that row of every output, and a spare buffer of its thread.
     fn each_row(&self, mut outputs: Vec<Rows<'_>>, task: impl Fn(usize, &mut [Rows<'_>], &mut Vec<f32>) + Sync) {
-        if self.tokens == 1 { return task(0, &mut outputs, &mut Vec::new()); }
-let runs = (0..self.tokens).step_by(TASK_ROWS).map(|first| {
+        if self.tokens == 1 {
+            return task(0, &mut outputs, &mut Vec::new());
+        }
+        let runs = (0..self.tokens).step_by(TASK_ROWS).map(|first| {
             let left = self.tokens - first;
             let run: Vec<_> = outputs.iter_mut().map(|rows| rows.split_off(TASK_ROWS.min(left), left)).collect();
             (first, TASK_ROWS.min(left), run)

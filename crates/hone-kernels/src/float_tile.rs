@@ -25,18 +25,19 @@ impl<'a> Strided<'a> {
     }
 }
 
-/// `sums[t][v] += Σₖ columns[v][k] × x[t][k]`, while asking for the memory that lies `ahead` bytes from the columns.
+/// `sums[t][v] += Σₖ columns[v][k] × x[v][t][k]`, while asking for the memory that lies `ahead[v]` bytes from the
+/// columns.
 #[inline(always)]
 pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize, const V: usize>(
     simd: S,
     columns: [&[[E; LANES]]; V],
-    ahead: isize,
-    x: Strided<'_>,
+    ahead: [isize; V],
+    x: [Strided<'_>; V],
     mut sums: [[S::Floats; V]; T],
 ) -> [[S::Floats; V]; T] {
     let len = columns[0].len();
     assert!(columns.iter().all(|columns| columns.len() == len));
-    assert!(len == 0 || (T - 1) * x.token_stride + (len - 1) * x.step < x.values.len());
+    assert!(len == 0 || x.iter().all(|x| (T - 1) * x.token_stride + (len - 1) * x.step < x.values.len()));
     macro_rules! add_column {
         ($k:expr) => {
             for v in 0..V {
@@ -45,17 +46,17 @@ pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize, const V: u
                 let column = E::load(simd, unsafe { columns[v].get_unchecked($k) });
                 for t in 0..T {
                     // SAFETY: as above.
-                    let value = unsafe { *x.values.get_unchecked(t * x.token_stride + $k * x.step) };
+                    let value = unsafe { *x[v].values.get_unchecked(t * x[v].token_stride + $k * x[v].step) };
                     sums[t][v] = simd.pin(simd.mul_add(column, simd.splat(value), sums[t][v]));
                 }
             }
         };
     }
-for four in 0..len / 4 {
+    for four in 0..len / 4 {
         for v in 0..V {
             for line in 0..size_of::<E>() {
                 let here = columns[v].as_ptr().wrapping_add(4 * four).cast::<u8>().wrapping_add(64 * line);
-                simd.prefetch(here.wrapping_offset(ahead));
+                simd.prefetch(here.wrapping_offset(ahead[v]));
             }
         }
         unroll!(step in [0, 1, 2, 3] {
@@ -79,7 +80,7 @@ pub(crate) fn float_products<S: Simd, E: Element>(
     for (index, out) in out.chunks_mut(FLOAT_TOKENS).enumerate() {
         let x = Strided { values: &x.values[index * FLOAT_TOKENS * x.token_stride..], ..x };
         with_constant!(out.len(), T in [1, 2, 3, 4, 5, 6] => {
-            let sums = add_float_products::<S, E, T, 1>(simd, [columns], PREFETCH_BYTES, x, [[simd.splat(0.0)]; T]);
+            let sums = add_float_products::<S, E, T, 1>(simd, [columns], [PREFETCH_BYTES], [x], [[simd.splat(0.0)]; T]);
             for t in 0..T {
                 out[t] = simd.store(sums[t][0]);
             }

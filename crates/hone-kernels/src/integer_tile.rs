@@ -60,9 +60,14 @@ unsafe fn column<B, const T: usize>(tokens: &[B], stride: usize, index: usize) -
 }
 
 #[inline(always)]
-fn tile<S: Simd, L: Layout, const T: usize>(simd: S, panel: Planes<'_, L>, x: Activations<'_>, first: usize) -> [S::Floats; T] {
+fn tile<S: Simd, L: Layout, const T: usize>(
+    simd: S,
+    panel: Planes<'_, L>,
+    x: Activations<'_>,
+    first: usize,
+) -> [S::Floats; T] {
     let len = panel[0].len() + panel[1].len();
-let stride = len * L::GROUPS;
+    let stride = len * L::GROUPS;
     let blocks = first * stride..(first + T) * stride;
     let (plain, signed) = match L::CODES {
         Codes::Signed => (&[][..], &x.signed[blocks]),
@@ -70,11 +75,11 @@ let stride = len * L::GROUPS;
     };
     let mut totals = [simd.splat(0.0); T];
     for index in 0..len {
-let block = &panel[index % 2][index / 2];
+        let block = &panel[index % 2][index / 2];
         for group in 0..L::GROUPS {
             let (share, index) = (size_of::<L>() / L::GROUPS, index * L::GROUPS + group);
             let distance = if L::GROUPS == 1 { PREFETCH_BYTES } else { size_of::<L>() };
-let ahead = std::ptr::from_ref(block).cast::<u8>().wrapping_add(group * share + distance);
+            let ahead = std::ptr::from_ref(block).cast::<u8>().wrapping_add(group * share + distance);
             for line in 0..share.div_ceil(64) {
                 simd.prefetch(ahead.wrapping_add(64 * line));
             }

@@ -190,7 +190,11 @@ impl KvCache {
     }
 
     /// Sorts rows, given as their sequence's pages and their position, by page, so that threads can share the writing.
-    pub fn writers<'a>(&mut self, layer: usize, places: impl IntoIterator<Item = (&'a [u32], usize)>) -> Vec<PageWriter<'_>> {
+    pub fn writers<'a>(
+        &mut self,
+        layer: usize,
+        places: impl IntoIterator<Item = (&'a [u32], usize)>,
+    ) -> Vec<PageWriter<'_>> {
         let mut by_page = BTreeMap::<_, Vec<_>>::new();
         for (row, (pages, position)) in places.into_iter().enumerate() {
             by_page.entry(pages[position / PAGE_TOKENS] as usize).or_default().push((row, position % PAGE_TOKENS));

@@ -93,11 +93,11 @@ impl Kernels {
         let token_runs = input.tokens.div_ceil((ACTIVATION_BYTES / token_bytes / 12 * 12).clamp(24, MAX_TOKENS));
         let run_len = input.tokens.div_ceil(token_runs).next_multiple_of(12);
         let threads = self.pool.threads();
-let panel_runs = threads * (ROUNDS.len() - 1);
-let edge = |run: usize| {
-let (round, next) = (ROUNDS[run / threads], ROUNDS[run.div_ceil(threads)]);
-panels * (round * threads + (next - round) * (run % threads)) / (16 * threads)
-};
+        let panel_runs = threads * (ROUNDS.len() - 1);
+        let edge = |run: usize| {
+            let (round, next) = (ROUNDS[run / threads], ROUNDS[run.div_ceil(threads)]);
+            panels * (round * threads + (next - round) * (run % threads)) / (16 * threads)
+        };
         self.pool.run(input.tokens.div_ceil(run_len) * panel_runs, |index| {
             let (first, run) = (index / panel_runs * run_len, index % panel_runs);
             task(x, first..input.tokens.min(first + run_len), edge(run)..edge(run + 1));

@@ -15,7 +15,7 @@ pub struct Matrix {
     rows: usize,
     columns: usize,
     /// Quantized blocks go to each in turn, and floats all to the first.
-planes: [AlignedBytes; 2],
+    planes: [AlignedBytes; 2],
 }
 
 /// The runs of bytes in a stored block, as in [`Layout::RUNS`], and where its fifth bits are.
@@ -77,7 +77,10 @@ impl Kernels {
         let mut planes = shares.map(|share| self.weights.zeroed(rows.next_multiple_of(LANES) * share));
         let mut rest = planes.each_mut().map(AlignedBytes::as_mut_slice::<u8>);
         let panels = bytes.chunks(LANES * row_bytes).map(|stored| {
-            (stored, [0, 1].map(|plane| rest[plane].split_off_mut(..LANES * shares[plane]).expect("room for each panel")))
+            (
+                stored,
+                [0, 1].map(|plane| rest[plane].split_off_mut(..LANES * shares[plane]).expect("room for each panel")),
+            )
         });
         self.pool.map(panels, |(stored, panel)| pack_panel(format, columns, stored, panel));
         Matrix { format, rows, columns, planes }
@@ -114,14 +117,17 @@ impl Matrix {
 
     fn panel<T: bytemuck::Pod>(&self, index: usize) -> Planes<'_, T> {
         let bytes = plane_bytes(self.format, self.columns).map(|share| LANES * share);
-        [0, 1].map(|plane| bytemuck::cast_slice(&self.planes[plane].as_slice::<u8>()[index * bytes[plane]..][..bytes[plane]]))
+        [0, 1].map(|plane| {
+            bytemuck::cast_slice(&self.planes[plane].as_slice::<u8>()[index * bytes[plane]..][..bytes[plane]])
+        })
     }
 
-/// One row as f32: an embedding look-up.
+    /// One row as f32: an embedding look-up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows);
         let (panel, mut stored) = (self.panel::<u8>(row / LANES), vec![0; self.format.bytes(self.columns)]);
-        each_run(self.format, self.columns, |at, plane, packed_at, len| { let from = LANES * packed_at + row % LANES * len;
+        each_run(self.format, self.columns, |at, plane, packed_at, len| {
+            let from = LANES * packed_at + row % LANES * len;
             with_constant!(len, N in [1, 2, 4] => stored[at..at + N].copy_from_slice(&panel[plane][from..from + N]));
         });
         if let Some(at) = anatomy(self.format).1 {

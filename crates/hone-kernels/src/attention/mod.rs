@@ -4,6 +4,7 @@
 //! query's result is the same whether it comes in a prefill or a decode step.
 
 mod task;
+mod tile;
 
 use self::task::{Mixed, Task};
 use crate::kv::with_element;
@@ -82,7 +83,10 @@ impl Kernels {
         if !is_lumpy || tasks.iter().any(|task| task.positions.len() == TASK_TOKENS) {
             return self.pool.run(tasks.len(), |index| finish(&tasks[index], compute(&tasks[index])));
         }
-        let mut pieces = self.pool.map(tasks.iter().flat_map(Task::spans), |span| compute(&span)).into_iter();
+        let spans: Vec<_> = tasks.iter().flat_map(Task::spans).collect();
+        // Neighbouring spans stay together, since each asks for the start of the next.
+        let runs = spans.chunks(spans.len().div_ceil(TASKS_PER_THREAD * threads).max(1));
+        let mut pieces = self.pool.map(runs, |run| run.iter().map(compute).collect::<Vec<_>>()).into_iter().flatten();
         for task in &tasks {
             let mut mixed = pieces.next().expect("a task has a span");
             for (span, next) in task.spans().skip(1).zip(pieces.by_ref()) {
@@ -92,4 +96,3 @@ impl Kernels {
         }
     }
 }
-

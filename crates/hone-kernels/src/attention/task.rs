@@ -1,13 +1,13 @@
-//! The arithmetic of attention for some tokens of one sequence and one cached head.
+//! Attention for some tokens of one sequence and one cached head, span by span.
 
+use std::array::from_fn;
 use std::ops::Range;
 
-use crate::float_tile::{FLOAT_TOKENS, Strided, add_float_products};
-use crate::kv::{Cached, Head};
+use super::tile::{SPAN, Tile};
+use crate::float_tile::FLOAT_TOKENS;
+use crate::kv::Cached;
 use crate::simd::{LANES, Simd, with_constant};
 use crate::{KvCache, PAGE_TOKENS};
-
-const SPAN: usize = 8 * PAGE_TOKENS;
 
 /// Some tokens of one sequence, and the query heads that share one cached head.
 #[derive(Clone)]
@@ -66,16 +66,13 @@ impl Task<'_> {
             .map(|start| Self { read: start..self.read.end.min(start + SPAN), ..self.clone() })
     }
 
-    fn head_dim(&self) -> usize { self.cache.shape(self.layer).head_dim }
-
-/// The first row whose token is at or after the start of a span.
-    pub(super) fn first_seeing(&self, span: usize) -> usize {
-        span.saturating_sub(self.positions.start) * self.group
+    fn head_dim(&self) -> usize {
+        self.cache.shape(self.layer).head_dim
     }
 
-    #[inline(always)]
-    fn head<E: Cached>(&self, position: usize) -> Head<'_, E> {
-        self.cache.head(self.layer, self.pages[position / PAGE_TOKENS], self.head)
+    /// The first row whose token is at or after the start of a span.
+    pub(super) fn first_seeing(&self, span: usize) -> usize {
+        span.saturating_sub(self.positions.start) * self.group
     }
 
     /// `queries` has one row of `head_dim` for each token and query head.
@@ -86,136 +83,35 @@ impl Task<'_> {
         let mut softmaxes = vec![Softmax { largest: f32::NEG_INFINITY, total: 0.0 }; rows];
         let mut mixed = vec![0.0; rows * head_dim];
         let mut scores = [[0.0; SPAN]; FLOAT_TOKENS];
+        let mut sums = vec![[0.0; LANES]; FLOAT_TOKENS * head_dim.div_ceil(LANES)];
         for span in self.read.clone().step_by(SPAN) {
+            // Two more pages than the span has, to ask for ahead of time.
+            let last = (self.positions.end - 1) / PAGE_TOKENS;
+            let page = |index: usize| self.pages[last.min(span / PAGE_TOKENS + index)];
+            let pages: [_; SPAN / PAGE_TOKENS + 2] =
+                from_fn(|index| self.cache.head::<E>(self.layer, page(index), self.head));
             let first_seeing = self.first_seeing(span);
             for row in (first_seeing..rows).step_by(FLOAT_TOKENS) {
-                let (queries, mixed) = (&queries[row * head_dim..], &mut mixed[row * head_dim..]);
-                let (softmaxes, scores) = (&mut softmaxes[row..], &mut scores);
-                let tile = Tile { task: self, span, row, is_cold: row == first_seeing };
-                // Few queries take two vectors of keys or values at a time, to have enough independent sums.
-                with_constant!(FLOAT_TOKENS.min(rows - row), T in [1, 2, 3, 4, 5, 6] => match const { 2 * T <= S::CHAINS } {
-                    true => tile.attend::<S, E, T, 2>(simd, queries, scores, softmaxes, mixed),
-                    false => tile.attend::<S, E, T, 1>(simd, queries, scores, softmaxes, mixed),
+                with_constant!(FLOAT_TOKENS.min(rows - row), T in [1, 2, 3, 4, 5, 6] => {
+                    let visible = from_fn(|t| SPAN.min(self.positions.start + (row + t) / self.group + 1 - span));
+                    let tile = Tile::<E, T> { pages: &pages, head_dim, visible, is_cold: row == first_seeing };
+                    tile.score(simd, &queries[row * head_dim..], &mut scores);
+                    let mut factors = [[0.0; 2]; T];
+                    for t in 0..T {
+                        let weights = &mut scores[t][..visible[t].next_multiple_of(LANES)];
+                        factors[t] = softmaxes[row + t].merge(softmax(simd, weights, visible[t]));
+                    }
+                    tile.mix(simd, &mut scores, &mut sums);
+                    let rows = mixed[row * head_dim..].chunks_exact_mut(head_dim).zip(factors);
+                    for ((mixed, factors), sums) in rows.zip(sums.chunks_exact(head_dim.div_ceil(LANES))) {
+                        for (mixed, sums) in mixed.chunks_mut(LANES).zip(sums) {
+                            blend(simd, mixed, simd.load(sums), factors);
+                        }
+                    }
                 });
             }
         }
         Mixed { softmaxes, sums: mixed }
-    }
-}
-
-/// A few rows of a task against one span.
-struct Tile<'a> {
-    task: &'a Task<'a>,
-    span: usize,
-    row: usize,
-    /// Whether it is the first to read the span, which then comes from memory.
-    is_cold: bool,
-}
-
-type Scores = [[f32; SPAN]; FLOAT_TOKENS];
-
-impl Tile<'_> {
-    #[inline(always)]
-    fn attend<S: Simd, E: Cached, const T: usize, const V: usize>(
-        &self,
-        simd: S,
-        queries: &[f32],
-        scores: &mut Scores,
-        softmaxes: &mut [Softmax],
-        mixed: &mut [f32],
-    ) {
-        let Self { task, span, row, .. } = *self;
-        let visible: [usize; T] = std::array::from_fn(|t| SPAN.min(task.positions.start + (row + t) / task.group + 1 - span));
-        let mut pages = [self.task.head::<E>(span); SPAN / PAGE_TOKENS];
-        let pages = &mut pages[..visible[T - 1].div_ceil(PAGE_TOKENS)];
-        for page in 1..pages.len() {
-            pages[page] = task.head(span + page * PAGE_TOKENS);
-        }
-        self.score::<S, E, T, V>(simd, pages, queries, scores);
-        let mut factors = [[0.0; 2]; T];
-        for t in 0..T {
-            let weights = &mut scores[t][..visible[t].next_multiple_of(LANES)];
-            factors[t] = softmaxes[t].merge(softmax(simd, weights, visible[t]));
-            if E::HAS_SCALES {
-                for (weights, page) in weights.chunks_mut(PAGE_TOKENS).zip(pages.iter()) {
-                    weights.iter_mut().zip(&page.scales[1]).for_each(|(weight, scale)| *weight *= scale);
-                }
-            }
-        }
-        self.mix::<S, E, T, V>(simd, pages, visible, scores, factors, mixed);
-    }
-
-    /// Pages lie anywhere, so the processor cannot foresee the next.
-    #[inline(always)]
-    fn distance<E>(&self, now: &[E], next: &[E]) -> isize {
-        if self.is_cold { next.as_ptr().addr().wrapping_sub(now.as_ptr().addr()) as isize } else { 0 }
-    }
-
-    /// Multiplies `T` queries by the keys of `pages`.
-    #[inline(always)]
-    fn score<S: Simd, E: Cached, const T: usize, const V: usize>(
-        &self,
-        simd: S,
-        pages: &[Head<'_, E>],
-        queries: &[f32],
-        scores: &mut Scores,
-    ) {
-        let head_dim = self.task.head_dim();
-        for (index, Head { keys, scales, .. }) in pages.iter().enumerate() {
-            let ahead = self.distance(keys, pages.get(index + 1).map_or(pages[0].values, |next| next.keys));
-            for first in (0..PAGE_TOKENS / LANES).step_by(V) {
-                let keys = std::array::from_fn(|v| &keys[(first + v) * head_dim..][..head_dim]);
-                let sums = add_float_products(simd, keys, ahead, Strided::rows(queries, head_dim), [[simd.splat(0.0); V]; T]);
-                for v in 0..V {
-                    let at = (first + v) * LANES;
-                    for t in 0..T {
-                        let score = if E::HAS_SCALES { simd.mul(sums[t][v], simd.load_prefix(&scales[0][at..])) } else { sums[t][v] };
-                        simd.store_prefix(score, &mut scores[t][index * PAGE_TOKENS + at..][..LANES]);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Weighs the values that each query sees, and blends the result into `mixed`.
-    #[inline(always)]
-    fn mix<S: Simd, E: Cached, const T: usize, const V: usize>(
-        &self,
-        simd: S,
-        pages: &[Head<'_, E>],
-        visible: [usize; T],
-        weights: &Scores,
-        factors: [[f32; 2]; T],
-        mixed: &mut [f32],
-    ) {
-        let head_dim = self.task.head_dim();
-        let last_part = (head_dim - 1) / LANES;
-        let values = |page: usize, part: usize| &pages[page].values[part.min(last_part) * PAGE_TOKENS..][..PAGE_TOKENS];
-        for first in (0..=last_part).step_by(V) {
-            let mut sums = [[simd.splat(0.0); V]; T];
-            for page in 0..visible[0].div_ceil(PAGE_TOKENS) {
-                let (at, later) = (page * PAGE_TOKENS, page + 2);
-                let ahead = self.distance(values(page, first), values(later % pages.len(), first + later / pages.len() * V));
-                let columns = std::array::from_fn(|v| &values(page, first + v)[..PAGE_TOKENS.min(visible[0] - at)]);
-                sums = add_float_products(simd, columns, ahead, Strided::rows(&weights.as_flattened()[at..], SPAN), sums);
-            }
-            // A weight of zero would not hide a later token's NaN from a page that other requests share.
-            for at in visible[0]..visible[T - 1] {
-                for v in 0..V {
-                    let value = E::load(simd, &values(at / PAGE_TOKENS, first + v)[at % PAGE_TOKENS]);
-                    for t in 0..T {
-                        if at < visible[t] {
-                            sums[t][v] = simd.mul_add(value, simd.splat(weights[t][at]), sums[t][v]);
-                        }
-                    }
-                }
-            }
-            for v in 0..V {
-                for t in (0..T).filter(|_| first + v <= last_part) {
-                    blend(simd, &mut mixed[t * head_dim + (first + v) * LANES..(t + 1) * head_dim], sums[t][v], factors[t]);
-                }
-            }
-        }
     }
 }
 
