@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import llama_cpp
+
 from speed import SILENCE
 
 QUESTION = "Hi"

@@ -43,7 +43,18 @@ def run_peer(model: Llama, windows: list[list[int]]) -> Iterator[Logits]:
 
 def run_hone(path: str, kv_type: str, windows: list[list[int]], vocabulary: int) -> Iterator[Logits]:
     manifest = Path(__file__).resolve().parent.parent / "Cargo.toml"
-    command = ["cargo", "run", "-q", "--release", "--manifest-path", str(manifest), "--example", "logits", path, kv_type]
+    command = [
+        "cargo",
+        "run",
+        "-q",
+        "--release",
+        "--manifest-path",
+        str(manifest),
+        "--example",
+        "logits",
+        path,
+        kv_type,
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hone:
         assert hone.stdin and hone.stdout
         hone.stdin.write(json.dumps(windows).encode())
@@ -86,7 +97,9 @@ def main() -> None:
     for path in args.candidates:
         report(path, "llama.cpp", windows, truth, run_peer(load(path), windows))
         for kv_type in args.hone:
-            report(path, f"hone, {kv_type} cache", windows, truth, run_hone(path, kv_type, windows, reference.n_vocab()))
+            report(
+                path, f"hone, {kv_type} cache", windows, truth, run_hone(path, kv_type, windows, reference.n_vocab())
+            )
 
 
 if __name__ == "__main__":

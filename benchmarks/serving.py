@@ -82,7 +82,9 @@ def stream(url: str, **fields: Any) -> Stream:
 
 def bench(args: argparse.Namespace, workload: str, *options: str) -> float:
     command = [args.hone, "bench", args.gguf, "--json", "--repeats", "1", "--only", workload, *options]
-    return float(json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tokens_per_second"][workload])
+    return float(
+        json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tokens_per_second"][workload]
+    )
 
 
 def medians(args: argparse.Namespace, *sides: Callable[[], float]) -> list[float]:
@@ -134,7 +136,9 @@ def speculation(args: argparse.Namespace) -> None:
             gain = statistics.median(replies[index].decode_rate() / replies[0].decode_rate() for replies in rounds)
             details = [replies[index].usage["completion_tokens_details"] for replies in rounds]
             right, wrong = (sum(d[f"{kind}_prediction_tokens"] for d in details) for kind in ("accepted", "rejected"))
-            print(f"{task:<14}{mode:<7}{rate:6.1f} tokens/s {gain:5.2f}×   {right} of {right + wrong} guesses", flush=True)
+            print(
+                f"{task:<14}{mode:<7}{rate:6.1f} tokens/s {gain:5.2f}×   {right} of {right + wrong} guesses", flush=True
+            )
 
 
 def crowded(args: argparse.Namespace) -> None:

@@ -28,7 +28,8 @@ def test_chat_is_the_same_streamed_or_not(client):
     *chunks, last = chat(client, QUESTION, temperature=0, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant" and chunks[-1].choices[0].finish_reason == "stop"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
-    assert last.choices == [] and last.usage == whole.usage
+    assert last.choices == [] and last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 
 def test_completions_take_text_or_ids(client):
@@ -61,6 +62,13 @@ def test_eight_concurrent_requests_get_what_each_gets_alone(client, sampling):
         together = list(pool.map(ask, range(8)))
     assert together == [ask(index) for index in range(8)]
     assert len(set(together)) > 1
+
+
+def test_a_copied_passage_is_guessed_ahead(client):
+    passage = "The quick brown fox jumps over the lazy dog, and then it runs far away into the woods. "
+    reply = client.completions.create(model=REAL_MODEL, prompt=passage * 3 + "The", temperature=0, max_tokens=38)
+    assert ("The" + reply.choices[0].text).startswith(passage)
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
 def test_errors_are_the_clients_own(client):

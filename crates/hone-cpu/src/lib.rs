@@ -6,8 +6,8 @@ mod sampling;
 use std::sync::Arc;
 
 use hone_graph::{
-    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, Shape, Weight,
-    WeightInfo,
+    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, ReadRows, Shape,
+    Weight, WeightInfo,
 };
 use hone_kernels::{Isa, Kernels, KvCache};
 
@@ -57,10 +57,10 @@ impl Device for Cpu {
         format.takes_int8()
     }
 
-    fn weight(&self, info: &WeightInfo, bytes: &[u8]) -> Result<Weight, DeviceError> {
+    fn weight_from(&self, info: &WeightInfo, read: &ReadRows<'_>) -> Result<Weight, DeviceError> {
         Ok(match info.shape {
-            Shape::Vector(_) => Weight::new(info.format.decode(bytes)),
-            Shape::Matrix { rows, columns } => Weight::new(self.kernels.pack(info.format, rows, columns, bytes)),
+            Shape::Vector(_) => Weight::new(info.format.decode(&read(0..1)?)),
+            Shape::Matrix { rows, columns } => Weight::new(self.kernels.pack_from(info.format, rows, columns, read)?),
         })
     }
 

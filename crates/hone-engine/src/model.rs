@@ -1,15 +1,16 @@
 //! A graph with its weights and cache on a device.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use hone_graph::{Batch, Buffer, Cache, Device, Fusion, Graph, KvType, Plan, Program, WeightInfo};
+use hone_graph::{Batch, Buffer, Cache, Device, DeviceError, Fusion, Graph, KvType, Plan, Program, Weight, WeightInfo};
 use hone_io::machine;
 use hone_models::Checkpoint;
 
-use crate::Result;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LoadOptions {
@@ -28,8 +29,14 @@ pub struct Model {
 
 impl Model {
     pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>, options: LoadOptions) -> Result<Self> {
-        Self::from_graph(checkpoint.graph.clone(), device, options, |weight| {
-            Ok(checkpoint.tensors.read(&weight.name)?)
+        Self::with_weights(checkpoint.graph.clone(), device, options, |weight| {
+            // The device only passes a failure on, so its type is kept here.
+            let failure = OnceLock::new();
+            let loaded = device.weight_from(weight, &|rows| {
+                let bytes = checkpoint.tensors.read_rows(&weight.name, rows);
+                bytes.map(Cow::from).map_err(|error| DeviceError(failure.get_or_init(|| error).to_string()))
+            });
+            loaded.map_err(|error| failure.into_inner().map_or(error.into(), Error::from))
         })
     }
 
@@ -40,11 +47,20 @@ impl Model {
         options: LoadOptions,
         mut read: impl FnMut(&WeightInfo) -> Result<Vec<u8>>,
     ) -> Result<Self> {
+        Self::with_weights(graph, device, options, |weight| Ok(device.weight(weight, &read(weight)?)?))
+    }
+
+    fn with_weights(
+        graph: Graph,
+        device: &Arc<dyn Device>,
+        options: LoadOptions,
+        mut load: impl FnMut(&WeightInfo) -> Result<Weight>,
+    ) -> Result<Self> {
         machine::require_memory("the model", graph.weight_bytes(), "use a smaller or a quantized model")?;
-        // A weight is in memory twice while it is repacked, so the largest go first, when little else is there.
+        // A weight may be in memory twice while it is repacked, so the largest go first, when little else is there.
         let mut order: Vec<_> = graph.weights.iter().enumerate().collect();
         order.sort_by_key(|(_, weight)| Reverse(weight.bytes()));
-        let loaded = order.into_iter().map(|(index, weight)| Ok((index, device.weight(weight, &read(weight)?)?)));
+        let loaded = order.into_iter().map(|(index, weight)| Ok((index, load(weight)?)));
         let mut weights = loaded.collect::<Result<Vec<_>>>()?;
         weights.sort_by_key(|(index, _)| *index);
 

@@ -1,6 +1,7 @@
 //! What a device must do. Its memory is opaque: nothing above this trait sees a host slice without asking for a copy.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -128,6 +129,9 @@ pub trait Program: Send {
     ) -> Result<Vec<Range<Instant>>, DeviceError>;
 }
 
+/// Gives the stored bytes of some rows of a weight, to any number of threads at once.
+pub type ReadRows<'a> = dyn Fn(Range<usize>) -> Result<Cow<'a, [u8]>, DeviceError> + Sync + 'a;
+
 pub trait Device: Send + Sync {
     /// What runs the work, for reports.
     fn describe(&self) -> String;
@@ -139,7 +143,13 @@ pub trait Device: Send + Sync {
     fn takes_int8(&self, format: Format) -> bool;
 
     /// Takes a weight from its stored bytes.
-    fn weight(&self, info: &WeightInfo, bytes: &[u8]) -> Result<Weight, DeviceError>;
+    fn weight(&self, info: &WeightInfo, bytes: &[u8]) -> Result<Weight, DeviceError> {
+        let row_bytes = info.bytes() / info.shape.rows();
+        self.weight_from(info, &|rows| Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].into()))
+    }
+
+    /// The same, reading the bytes as they are needed.
+    fn weight_from(&self, info: &WeightInfo, read: &ReadRows<'_>) -> Result<Weight, DeviceError>;
 
     /// `weights` follow the plan's list.
     fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError>;

@@ -10,7 +10,7 @@ pub mod reference;
 
 pub use builder::GraphBuilder;
 pub use cost::Cost;
-pub use device::{Batch, Buffer, Cache, Device, DeviceError, Draw, Program, Sampling, Weight};
+pub use device::{Batch, Buffer, Cache, Device, DeviceError, Draw, Program, ReadRows, Sampling, Weight};
 pub use graph::{Form, Graph, Node, Norm, Op, Rotary, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
 pub use hone_kernels::{Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Segment};
 pub use plan::{Fusion, Plan, Slot};

@@ -1,6 +1,7 @@
 //! Matrix products, shared out among the threads.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use crate::int8::SignedBlock;
@@ -28,6 +29,19 @@ pub struct LinearInput<'a> {
     pub int8: &'a [Int8Block],
 }
 
+/// Stack space for a panel's products. Zeroing all of it for one token would cost 2% of a decode step.
+struct Room([MaybeUninit<[f32; LANES]>; MAX_TOKENS]);
+
+impl Room {
+    fn new() -> Self {
+        Self([MaybeUninit::uninit(); MAX_TOKENS])
+    }
+
+    fn zeroed(&mut self, tokens: usize) -> &mut [[f32; LANES]] {
+        self.0[..tokens].write_copy_of_slice(&[[0.0; LANES]; MAX_TOKENS][..tokens])
+    }
+}
+
 impl Kernels {
     /// Multiplies one input by several matrices in a single job, each into its own output.
     pub fn linear(&self, input: LinearInput<'_>, matrices: &[&Matrix], outputs: &mut [&mut [f32]]) {
@@ -35,7 +49,8 @@ impl Kernels {
         let outputs: Vec<_> = outputs.iter_mut().map(|out| SharedOutput::new(out)).collect();
         let panels = matrices.iter().map(|matrix| matrix.panel_count()).sum();
         self.share_out(input, matrices, panels, |x, tokens, panels| {
-            let products = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
+            let mut room = Room::new();
+            let products = room.zeroed(tokens.len());
             for mut panel in panels {
                 let mut segment = 0;
                 while panel >= matrices[segment].panel_count() {
@@ -54,8 +69,10 @@ impl Kernels {
         assert_eq!(gate.rows(), up.rows());
         let output = SharedOutput::new(output);
         self.share_out(input, &[gate, up], gate.panel_count(), |x, tokens, panels| {
-            let gates = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
-            let ups = &mut [[0.0; LANES]; MAX_TOKENS][..tokens.len()];
+            let mut room = Room::new();
+            let gates = room.zeroed(tokens.len());
+            let mut room = Room::new();
+            let ups = room.zeroed(tokens.len());
             for panel in panels {
                 gate.panel_products(self.isa, panel, x, tokens.start, gates);
                 up.panel_products(self.isa, panel, x, tokens.start, ups);

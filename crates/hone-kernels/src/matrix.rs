@@ -1,5 +1,8 @@
 //! Weights in the layout that the tiles read: panels of 16 interleaved rows.
 
+use std::convert::Infallible;
+use std::ops::Range;
+
 use half::{bf16, f16};
 
 use crate::float_tile::{Strided, float_products};
@@ -9,6 +12,9 @@ use crate::memory::AlignedBytes;
 use crate::simd::{LANES, dispatch, with_constant};
 use crate::{Format, Isa, Kernels};
 
+/// Stored bytes that one thread packs at once: few enough to stay in its cache from reading to packing.
+const TASK_BYTES: usize = 96 << 10;
+
 /// A weight matrix with one row for each output. It takes as many bytes as in the file, with rows padded to 16.
 pub struct Matrix {
     format: Format,
@@ -16,6 +22,8 @@ pub struct Matrix {
     columns: usize,
     /// Quantized blocks go to each in turn, and floats all to the first.
     planes: [AlignedBytes; 2],
+    /// The bytes of one row in each.
+    shares: [usize; 2],
 }
 
 /// The runs of bytes in a stored block, as in [`Layout::RUNS`], and where its fifth bits are.
@@ -58,7 +66,11 @@ fn pack_panel(format: Format, columns: usize, stored: &[u8], panel: [&mut [u8]; 
     each_run(format, columns, |from, plane, to, len| {
         with_constant!(len, N in [1, 2, 4] => {
             let packed = panel[plane][LANES * to..][..LANES * N].as_chunks_mut::<N>().0;
-            packed.iter_mut().zip(rows).for_each(|(packed, row)| packed.copy_from_slice(&row[from..from + N]));
+            assert!(from + N <= row_bytes);
+            for lane in 0..LANES {
+                // SAFETY: every row is `row_bytes` long.
+                packed[lane].copy_from_slice(unsafe { rows[lane].get_unchecked(from..from + N) });
+            }
         });
     });
     if let Some(at) = anatomy(format).1 {
@@ -72,19 +84,45 @@ fn pack_panel(format: Format, columns: usize, stored: &[u8], panel: [&mut [u8]; 
 impl Kernels {
     /// Repacks a row-major tensor as GGUF and safetensors store it.
     pub fn pack(&self, format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Matrix {
+        let row_bytes = format.bytes(columns);
+        assert_eq!(bytes.len(), rows * row_bytes);
+        let read = |rows: Range<usize>| Ok::<_, Infallible>(&bytes[rows.start * row_bytes..rows.end * row_bytes]);
+        let Ok(matrix) = self.pack_from(format, rows, columns, read);
+        matrix
+    }
+
+    /// The same, with each thread calling `read` for a few rows at a time, so that no whole second copy exists.
+    pub fn pack_from<B: AsRef<[u8]>, E: Send>(
+        &self,
+        format: Format,
+        rows: usize,
+        columns: usize,
+        read: impl Fn(Range<usize>) -> Result<B, E> + Sync,
+    ) -> Result<Matrix, E> {
+        assert!(columns > 0 && columns.is_multiple_of(format.block_len()));
         let (row_bytes, shares) = (format.bytes(columns), plane_bytes(format, columns));
-        assert!(columns > 0 && columns.is_multiple_of(format.block_len()) && bytes.len() == rows * row_bytes);
         let mut planes = shares.map(|share| self.weights.zeroed(rows.next_multiple_of(LANES) * share));
         let mut rest = planes.each_mut().map(AlignedBytes::as_mut_slice::<u8>);
-        let panels = bytes.chunks(LANES * row_bytes).map(|stored| {
-            (
-                stored,
-                [0, 1].map(|plane| rest[plane].split_off_mut(..LANES * shares[plane]).expect("room for each panel")),
-            )
+        let task_rows = (TASK_BYTES / row_bytes).max(1).next_multiple_of(LANES);
+        let tasks = (0..rows).step_by(task_rows).map(|first| {
+            let rows = first..rows.min(first + task_rows);
+            (take_rows(&mut rest, shares, rows.len().next_multiple_of(LANES)), rows)
         });
-        self.pool.map(panels, |(stored, panel)| pack_panel(format, columns, stored, panel));
-        Matrix { format, rows, columns, planes }
+        let packed = self.pool.map(tasks, |(mut packed, rows)| {
+            let stored = read(rows.clone())?;
+            assert_eq!(stored.as_ref().len(), rows.len() * row_bytes);
+            for stored in stored.as_ref().chunks(LANES * row_bytes) {
+                pack_panel(format, columns, stored, take_rows(&mut packed, shares, LANES));
+            }
+            Ok(())
+        });
+        packed.into_iter().collect::<Result<(), E>>()?;
+        Ok(Matrix { format, rows, columns, planes, shares })
     }
+}
+
+fn take_rows<'a>(planes: &mut [&'a mut [u8]; 2], shares: [usize; 2], rows: usize) -> [&'a mut [u8]; 2] {
+    [0, 1].map(|plane| planes[plane].split_off_mut(..rows * shares[plane]).expect("there is room for each row"))
 }
 
 /// A product's input in every form that its matrices read.
@@ -116,7 +154,7 @@ impl Matrix {
     }
 
     fn panel<T: bytemuck::Pod>(&self, index: usize) -> Planes<'_, T> {
-        let bytes = plane_bytes(self.format, self.columns).map(|share| LANES * share);
+        let bytes = self.shares.map(|share| LANES * share);
         [0, 1].map(|plane| {
             bytemuck::cast_slice(&self.planes[plane].as_slice::<u8>()[index * bytes[plane]..][..bytes[plane]])
         })

@@ -4,9 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use hone_graph::{Format, Shape, WeightInfo};
 use hone_io::IoContext;
@@ -35,7 +34,7 @@ impl Tensor {
 
 #[derive(Default)]
 pub struct Tensors {
-    files: Vec<(PathBuf, Mutex<File>)>,
+    files: Vec<(PathBuf, File)>,
     pub(crate) by_name: BTreeMap<String, Tensor>,
 }
 
@@ -46,7 +45,7 @@ pub(crate) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
 
 impl Tensors {
     pub(crate) fn add_file(&mut self, path: &Path) -> Result<usize> {
-        self.files.push((path.to_owned(), Mutex::new(File::open(path).doing("open", path)?)));
+        self.files.push((path.to_owned(), File::open(path).doing("open", path)?));
         Ok(self.files.len() - 1)
     }
 
@@ -92,14 +91,21 @@ impl Tensors {
 
     /// The stored bytes of a tensor, row after row, once they are known to be finite.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        self.read_rows(name, 0..self.get(name)?.dims.iter().rev().skip(1).product())
+    }
+
+    /// The same for some of its rows.
+    pub fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<u8>> {
         let tensor = self.get(name)?;
+        let (row_bytes, together) =
+            (tensor.format.bytes(*tensor.dims.last().unwrap_or(&1)), tensor.split_head_rows.unwrap_or(1));
+        let (start, end) =
+            (rows.start / together * together * row_bytes, rows.end.next_multiple_of(together) * row_bytes);
         let mut bytes = match &tensor.location {
-            Location::Memory(bytes) => bytes.clone(),
+            Location::Memory(bytes) => bytes[start..end].to_vec(),
             Location::File { file, offset } => {
-                let (path, file) = &self.files[*file];
-                let len = tensor.format.bytes(tensor.dims.iter().product());
-                let (mut file, mut bytes) = (file.lock().unwrap_or_else(PoisonError::into_inner), vec![0; len]);
-                file.seek(SeekFrom::Start(*offset)).and_then(|_| file.read_exact(&mut bytes)).doing("read", path)?;
+                let ((path, file), mut bytes) = (&self.files[*file], vec![0; end - start]);
+                read_at(file, offset + start as u64, &mut bytes).doing("read", path)?;
                 bytes
             }
         };
@@ -107,7 +113,6 @@ impl Tensors {
             return Err(Error::NotFinite(name.to_owned()));
         }
         if let Some(head_rows) = tensor.split_head_rows {
-            let row_bytes = bytes.len() / tensor.dims[0];
             for head in bytes.chunks_exact_mut(head_rows * row_bytes) {
                 let halves = head.to_vec();
                 for (index, row) in halves.chunks_exact(row_bytes).enumerate() {
@@ -116,6 +121,25 @@ impl Tensors {
                 }
             }
         }
+        bytes.truncate(rows.end * row_bytes - start);
+        bytes.drain(..rows.start * row_bytes - start);
         Ok(bytes)
     }
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut bytes[done..], offset + done as u64)? {
+            0 => return Err(std::io::ErrorKind::UnexpectedEof.into()),
+            len => done += len,
+        }
+    }
+    Ok(())
 }

@@ -208,3 +208,17 @@ fn no_truncated_or_lying_header_gets_through_or_panics() {
         assert!(refused > 750, "only {refused} damaged headers were noticed");
     }
 }
+
+#[test]
+fn any_run_of_rows_is_that_part_of_the_whole_tensor() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = Checkpoint::open_path(&TinyModel::named("llama3").write(folder.path(), "model")).unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
+    for weight in model.graph.weights.iter().cycle().take(300) {
+        let (whole, rows) = (model.tensors.read(&weight.name).unwrap(), weight.shape.rows());
+        let (start, row_bytes) = (rng.usize(..rows), whole.len() / rows);
+        let end = rng.usize(start + 1..=rows);
+        let part = model.tensors.read_rows(&weight.name, start..end).unwrap();
+        assert!(part == whole[start * row_bytes..end * row_bytes], "{} {start}..{end}", weight.name);
+    }
+}

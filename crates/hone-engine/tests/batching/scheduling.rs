@@ -240,3 +240,24 @@ fn fail_one_of_two_requests(running: usize) {
     assert_eq!((found, savings.cached_tokens), (expected, 32));
     assert!(matches!(&failing.reply().0[..], [Event::Failed(problem)] if problem.contains("NaN")));
 }
+
+#[test]
+fn a_full_queue_refuses_until_requests_end() {
+    /// Holds the engine's thread at its first event, until the gate's other end is dropped.
+    struct Gated(mpsc::Receiver<()>);
+    impl Listener for Gated {
+        fn send(&mut self, _: Event) {
+            self.0.recv().ok();
+        }
+    }
+    let (checkpoint, _folder) = open(&TinyModel::named("smol"));
+    let engine = Engine::load(checkpoint, None, &cpu(1), EngineOptions::default()).unwrap();
+    let ((gate, gated), (sender, events)) = (mpsc::channel(), mpsc::channel());
+    engine.submit(greedy(vec![1], 1), Gated(gated)).unwrap();
+    let submit = || engine.submit(greedy(vec![1], 1), sender.clone());
+    (1..1024).for_each(|_| submit().unwrap());
+    assert!(matches!(submit(), Err(Error::QueueFull)));
+    drop(gate);
+    events.iter().filter(|event| matches!(event, Event::Finished(..))).take(1023).for_each(drop);
+    submit().unwrap();
+}

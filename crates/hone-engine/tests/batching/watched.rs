@@ -30,7 +30,7 @@ impl Device for Watched {
         describe() -> String;
         ceilings(bytes: usize) -> Outcome<Ceilings>;
         takes_int8(format: Format) -> bool;
-        weight(info: &WeightInfo, bytes: &[u8]) -> Outcome<Weight>;
+        weight_from(info: &WeightInfo, read: &ReadRows<'_>) -> Outcome<Weight>;
         program(plan: Plan, weights: Vec<Weight>) -> Outcome<Box<dyn Program>>;
         cache(kv_type: KvType, layers: &[KvShape]) -> Cache;
         upload(values: Vec<f32>) -> Outcome<Buffer>;

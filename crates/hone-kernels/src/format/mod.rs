@@ -91,7 +91,8 @@ impl Format {
             Self::Q4_1 | Self::Q5_1 | Self::Q4K | Self::Q5K => 0..4,
             Self::Q6K => 208..210,
         };
-        bytes.chunks_exact(self.block_bytes()).all(|block| finite_halves(&block[scales.clone()], 0x7c00))
+        let high_bytes = |at: usize| bytes.get(at + 1..).unwrap_or_default().iter().step_by(self.block_bytes());
+        scales.step_by(2).all(|at| high_bytes(at).fold(true, |ok, high| ok & (high & 0x7c != 0x7c)))
     }
 
     /// Stores `values` without calibration, or gives `None` for a format that is only read.

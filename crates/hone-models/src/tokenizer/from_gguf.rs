@@ -22,13 +22,13 @@ impl Tokenizer {
         };
         let types = per_token("tokenizer.ggml.token_type", 1.0)?;
         let is = |id: usize, kind: TokenType| types[id] == f64::from(kind as u8);
-        let vocab: Vocab = (0..tokens.len())
-            .filter(|&id| !is(id, TokenType::Unused))
-            .map(|id| (tokens[id].clone(), id as u32))
-            .collect();
+        let mut vocab = Vocab::with_capacity(tokens.len());
+        vocab.extend(
+            (0..tokens.len()).filter(|&id| !is(id, TokenType::Unused)).map(|id| (tokens[id].clone(), id as u32)),
+        );
 
-        let mut tokenizer = match metadata.required("tokenizer.ggml.model", Metadata::text)? {
-            "gpt2" => byte_level(metadata, vocab)?,
+        let (mut inner, spelling) = match metadata.required("tokenizer.ggml.model", Metadata::text)? {
+            "gpt2" => (byte_level(metadata, vocab)?, Spelling::ByteLevel),
             "llama" => {
                 let scores = per_token("tokenizer.ggml.scores", 0.0)?;
                 let mut ranked: Vec<_> = (0..tokens.len()).filter(|&id| is(id, TokenType::Normal)).collect();
@@ -36,7 +36,7 @@ impl Tokenizer {
                 let merges =
                     ranked.into_iter().map(|id| merges_into(&tokens[id], &vocab)).collect::<Result<Vec<_>>>()?;
                 let unknown = (0..tokens.len()).find(|&id| is(id, TokenType::Unknown)).map(|id| tokens[id].clone());
-                pieces(metadata, vocab, merges.concat(), unknown)?
+                (pieces(metadata, vocab, merges.concat(), unknown)?, Spelling::Pieces)
             }
             other => return Err(Error::Unsupported(format!("the tokenizer model {other:?}"))),
         };
@@ -45,17 +45,20 @@ impl Tokenizer {
             (special || is(id, TokenType::UserDefined))
                 .then(|| AddedToken::from(&tokens[id], special).normalized(false))
         });
-        tokenizer.inner.add_tokens(added).map_err(failed)?;
-        Ok(tokenizer)
+        inner.add_tokens(added).map_err(failed)?;
+        let id_limit = (0..tokens.len()).rfind(|&id| !is(id, TokenType::Unused)).map_or(0, |id| id + 1);
+        Ok(Self { inner, spelling, id_limit })
     }
 }
 
-fn byte_level(metadata: &Metadata, vocab: Vocab) -> Result<Tokenizer> {
+fn byte_level(metadata: &Metadata, vocab: Vocab) -> Result<tokenizers::Tokenizer> {
     let name = metadata.required("tokenizer.ggml.pre", Metadata::text)?;
     let splitting = Splitting::ALL.into_iter().find(|splitting| splitting.names().contains(&name));
     let splitting = splitting.ok_or_else(|| Error::Unsupported(format!("the pre-tokenizer {name:?}")))?;
+    // The builder refuses a merge that makes no token, but panics at one that is longer than every token.
+    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
     let merges = metadata.required("tokenizer.ggml.merges", Metadata::texts)?.iter().map(|merge| {
-        let pair = merge.split_once(' ').filter(|(left, right)| vocab.contains_key(&[*left, *right].concat()));
+        let pair = merge.split_once(' ').filter(|(left, right)| left.len() + right.len() <= longest);
         let (left, right) = pair.ok_or_else(|| Error::Invalid(format!("the merge {merge:?} makes no token")))?;
         Ok((left.to_owned(), right.to_owned()))
     });
@@ -63,7 +66,7 @@ fn byte_level(metadata: &Metadata, vocab: Vocab) -> Result<Tokenizer> {
     let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(splitting == Splitting::Llama3);
     let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed)?);
     inner.with_pre_tokenizer(Some(splitting.pre_tokenizer()));
-    Ok(Tokenizer { inner, spelling: Spelling::ByteLevel })
+    Ok(inner)
 }
 
 /// SentencePiece joins any two neighbours that make a piece, so every way to cut the piece is a merge.
@@ -76,7 +79,7 @@ fn merges_into(piece: &str, vocab: &Vocab) -> Result<Merges> {
     Ok(known.map(|(left, right)| (left.to_owned(), right.to_owned())).collect())
 }
 
-fn pieces(metadata: &Metadata, vocab: Vocab, merges: Merges, unknown: Option<String>) -> Result<Tokenizer> {
+fn pieces(metadata: &Metadata, vocab: Vocab, merges: Merges, unknown: Option<String>) -> Result<tokenizers::Tokenizer> {
     let mut model = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = unknown {
         model = model.unk_token(unknown);
@@ -98,5 +101,5 @@ fn pieces(metadata: &Metadata, vocab: Vocab, merges: Merges, unknown: Option<Str
         }
         inner.with_normalizer(Some(Sequence::new(steps))).map_err(failed)?;
     }
-    Ok(Tokenizer { inner, spelling: Spelling::Pieces })
+    Ok(inner)
 }

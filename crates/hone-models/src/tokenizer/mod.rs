@@ -38,6 +38,7 @@ enum Spelling {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
+    id_limit: usize,
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -54,7 +55,8 @@ impl Tokenizer {
         let spelling = inner.get_decoder().and_then(spelling_of).ok_or_else(|| {
             Error::Unsupported("a tokenizer that is neither byte-level nor SentencePiece-style".into())
         })?;
-        Ok(Self { inner, spelling })
+        let id_limit = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        Ok(Self { inner, spelling, id_limit })
     }
 
     /// The tokens of `text` alone. Control tokens spelt out in it become those tokens.
@@ -89,7 +91,7 @@ impl Tokenizer {
 
     /// One more than the highest id.
     pub(crate) fn id_limit(&self) -> usize {
-        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+        self.id_limit
     }
 
     /// The token that `tokenizer.json` puts before every text, if any.
