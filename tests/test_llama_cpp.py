@@ -57,8 +57,14 @@ def test_we_run_what_llama_cpp_quantized(kind, hone, f16_file):
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     assert llama_cpp.llama_model_quantize(bytes(f16_file), bytes(output), ctypes.byref(params)) == 0
-    reply = hone("chat", output, QUESTION, "--temperature", 0, "--max-tokens", 200)
-    assert "capital of France is Paris" in reply["text"]
-    assert reply["finish_reason"] == "stop"
+    reply = hone("chat", output, QUESTION, "--system", "Be brief.", "--temperature", 0, "--max-tokens", 16)
+    peer = llama_cpp.Llama(str(output), logits_all=True, verbose=False)
+    turns = f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
+    prompt, answer = peer.tokenize(turns.encode(), special=True), peer.tokenize(reply["text"].encode())
+    assert len(prompt) == reply["prompt_tokens"] and len(answer) > 3
+    peer.eval(prompt + answer)
+    # Each of our tokens is llama.cpp's choice too, or nearly tied with it.
+    for logits, token in zip(peer.scores[len(prompt) - 1 :], answer, strict=False):
+        assert logits.max() - logits[token] < 0.5
     ours = {t["name"]: (t["type"], t["bytes"]) for t in hone("inspect", output)["tensors"]}
     assert ours == {t.name: (t.tensor_type.name, t.n_bytes) for t in gguf.GGUFReader(output).tensors}

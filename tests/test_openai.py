@@ -77,3 +77,5 @@ def test_errors_are_the_clients_own(client):
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.NotFoundError, match="gpt-4"):
         client.completions.create(model="gpt-4", prompt="a")
+    with pytest.raises(openai.BadRequestError, match="has 150000 bytes, but a context of 8192 takes at most"):
+        client.completions.create(model=REAL_MODEL, prompt=" " * 150_000)

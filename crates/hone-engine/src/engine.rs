@@ -11,9 +11,8 @@ use crate::{
     DraftModel, Error, Event, Limits, Listener, LoadOptions, MemoryPlan, Model, Request, Result, Scheduler, Speculation,
 };
 
-/// The prompt tokens of all unfinished requests, of which each counts as at least [`LEAST_QUEUED_TOKENS`].
-const MOST_QUEUED_TOKENS: usize = 1 << 21;
-const LEAST_QUEUED_TOKENS: usize = MOST_QUEUED_TOKENS / 1024;
+/// What an unfinished request holds beside its tokens and stop strings, its connection included.
+const REQUEST_BYTES: usize = 48_000;
 
 type Submission = (Request, Box<dyn Listener>);
 
@@ -62,7 +61,13 @@ impl EngineOptions {
         let kv_bytes_per_token = graphs().map(|graph| graph.kv_bytes_per_token(self.load.kv_type)).sum();
         let step_tokens = Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING);
         let plans: Vec<_> = graphs().map(plan).collect();
-        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, step_tokens, self.max_memory)?;
+        let memory = MemoryPlan::new(
+            &plans,
+            kv_bytes_per_token,
+            step_tokens,
+            self.context.unwrap_or(model.context),
+            self.max_memory,
+        )?;
         if let Some(asked) = self.context.filter(|&asked| asked > memory.kv_tokens()) {
             return Err(Error::ContextBeyondMemory { asked, fits: memory.kv_tokens(), limit: memory.limit });
         }
@@ -78,7 +83,7 @@ pub struct Engine {
     codec: Arc<Codec>,
     limits: Limits,
     memory: MemoryPlan,
-    queued_tokens: Arc<AtomicUsize>,
+    queued_bytes: Arc<AtomicUsize>,
 }
 
 impl Engine {
@@ -93,6 +98,9 @@ impl Engine {
             let (fits, trained) = (limits.context, checkpoint.context);
             tracing::warn!("memory holds a context of {fits} tokens, not the model's {trained}");
         }
+        if draft.as_ref().is_some_and(|draft| 2 * draft.graph.weight_bytes() > checkpoint.graph.weight_bytes()) {
+            tracing::warn!("the draft model is over half the size of the model, so it will hardly ever pay");
+        }
         let model = Model::load(&checkpoint, device, options.load)?;
         let draft = match draft {
             Some(draft) => Some(DraftModel::new(Model::load(&draft, device, options.load)?, draft.context, &model)),
@@ -104,7 +112,7 @@ impl Engine {
         let (submissions, received) = mpsc::channel();
         let thread = std::thread::Builder::new().name("hone-engine".into()).spawn(move || work(scheduler, received));
         thread.map_err(|error| Error::Engine(format!("its thread could not start: {error}")))?;
-        Ok(Self { submissions, codec: checkpoint.codec, limits, memory, queued_tokens: Arc::default() })
+        Ok(Self { submissions, codec: checkpoint.codec, limits, memory, queued_bytes: Arc::default() })
     }
 
     pub fn codec(&self) -> &Codec {
@@ -122,9 +130,11 @@ impl Engine {
     /// Refuses the request at once, or queues it.
     pub fn submit(&self, request: Request, listener: impl Listener + 'static) -> Result<()> {
         self.limits.check(&request)?;
-        let tokens = request.prompt.len().clamp(LEAST_QUEUED_TOKENS, MOST_QUEUED_TOKENS);
-        let queued = Queued { listener, tokens, total: Arc::clone(&self.queued_tokens) };
-        if queued.total.fetch_add(tokens, Ordering::Relaxed) + tokens > MOST_QUEUED_TOKENS {
+        let bytes =
+            REQUEST_BYTES + size_of_val(&request.prompt[..]) + request.stop.iter().map(String::len).sum::<usize>();
+        let queued = Queued { listener, bytes, total: Arc::clone(&self.queued_bytes) };
+        let before = queued.total.fetch_add(bytes, Ordering::Relaxed);
+        if before > 0 && (before + bytes) as u64 > self.memory.queue() {
             return Err(Error::QueueFull);
         }
         self.submissions.send((request, Box::new(queued))).map_err(|_| Error::Engine("its thread has ended".into()))
@@ -134,7 +144,7 @@ impl Engine {
 /// A listener that holds its request's place in the queue.
 struct Queued<L> {
     listener: L,
-    tokens: usize,
+    bytes: usize,
     total: Arc<AtomicUsize>,
 }
 
@@ -150,7 +160,7 @@ impl<L: Listener> Listener for Queued<L> {
 
 impl<L> Drop for Queued<L> {
     fn drop(&mut self) {
-        self.total.fetch_sub(self.tokens, Ordering::Relaxed);
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 

@@ -3,10 +3,12 @@
 use hone_graph::{PAGE_TOKENS, Plan};
 use hone_io::{bytes_text, machine};
 
+use hone_models::Codec;
+
 use crate::{Error, Model, Request, RequestError, Result};
 
-/// For requests as they are read, tokenized and queued, and for the threads' stacks.
-const RESERVE_BYTES: u64 = 32_000_000;
+/// Requests that are being read or are waiting get a quarter of the memory beside the model, within these bounds.
+const REQUEST_BYTES: (u64, u64) = (12_000_000, 96_000_000);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -74,8 +76,9 @@ impl Limits {
 pub struct MemoryPlan {
     pub limit: u64,
     pub weights: u64,
-    /// The tokenizer, the buffers of a full step, and a reserve.
+    /// The tokenizer, the buffers of a full step, and `requests`.
     pub working: u64,
+    requests: u64,
     pub kv_page_bytes: u64,
     pub kv_pages: usize,
 }
@@ -86,6 +89,7 @@ impl MemoryPlan {
         plans: &[Plan],
         kv_bytes_per_token: usize,
         step_tokens: usize,
+        context: usize,
         asked: Option<u64>,
     ) -> Result<Self> {
         // Huge pages round each mapping up.
@@ -97,8 +101,8 @@ impl MemoryPlan {
         };
         let memory = machine::Memory::now();
         let weights = plans.iter().map(|plan| plan.graph.weight_bytes()).sum();
-        let working = memory.resident + plans.iter().map(step_bytes).sum::<u64>() + RESERVE_BYTES;
-        let (fixed, kv_page_bytes) = (resident(weights) + working, (kv_bytes_per_token * PAGE_TOKENS) as u64);
+        let buffers = memory.resident + plans.iter().map(step_bytes).sum::<u64>();
+        let (fixed, kv_page_bytes) = (resident(weights) + buffers, (kv_bytes_per_token * PAGE_TOKENS) as u64);
 
         // A cgroup's memory is this process's to use, but the machine's is shared with other programs.
         let [machine, cgroup] = [memory.machine, memory.cgroup].map(|free| free.map(|free| free + memory.resident));
@@ -107,16 +111,41 @@ impl MemoryPlan {
         if asked.is_some_and(|asked| asked > most) {
             tracing::warn!("only {} of memory is available, so that is the limit", bytes_text(most));
         }
-        let kv_pages = (limit.saturating_sub(fixed) / resident(kv_page_bytes)).min(u32::MAX.into()) as usize;
-        let needed = fixed + resident(kv_page_bytes);
+        let requests = (limit.saturating_sub(fixed) / 4).clamp(REQUEST_BYTES.0, REQUEST_BYTES.1);
+        // The longest prompt, and so the memory to tokenize it, grows with the cache until that holds the context.
+        let working =
+            |pages: u64| buffers + requests + Codec::encoding_bytes(context.min(pages as usize * PAGE_TOKENS)) as u64;
+        let total = |pages: u64| {
+            resident(weights) + working(pages) + pages.saturating_mul(resident(kv_page_bytes)).min(1 << 62)
+        };
+        let kv_pages =
+            (0..32).rev().fold(0, |pages, bit| if total(pages | 1 << bit) <= limit { pages | 1 << bit } else { pages });
+        let needed = total(1);
         match asked {
-            _ if kv_pages > 0 => Ok(Self { limit, weights, working, kv_page_bytes, kv_pages }),
+            _ if kv_pages > 0 => Ok(Self {
+                limit,
+                weights,
+                working: working(kv_pages),
+                requests,
+                kv_page_bytes,
+                kv_pages: kv_pages as usize,
+            }),
             Some(limit) if limit < needed => Err(Error::MemoryLimit { needed, limit }),
             _ => {
                 let remedy = "use a smaller or a quantized model";
                 Err(hone_io::Error::Memory { what: "the model", needed, free: most, remedy }.into())
             }
         }
+    }
+
+    /// For requests that are unfinished.
+    pub(crate) fn queue(&self) -> u64 {
+        self.requests / 2
+    }
+
+    /// For the text of requests that are being read, which takes up to three times this as it grows and is parsed.
+    pub fn request_bodies(&self) -> u64 {
+        self.requests / 6
     }
 
     pub fn kv_tokens(&self) -> usize {

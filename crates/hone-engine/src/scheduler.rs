@@ -9,7 +9,7 @@ use hone_models::Codec;
 
 use crate::pages::PagePool;
 use crate::sequence::Sequence;
-use crate::speculation::Speculator;
+use crate::speculation::{Decoded, Speculator};
 use crate::{Error, Event, Limits, Listener, Model, Request, RequestError, Result, Speculation};
 
 /// A request starts when its prompt fits, and takes pages as it grows. When they run out, the newest request gives
@@ -164,7 +164,8 @@ impl Scheduler {
 
         let (device, started) = (Arc::clone(self.model.device()), Instant::now());
         let chosen = device.sample(&self.model.run(&step.batch, &[])?[0], &step.draws)?;
-        self.speculator.note_step(only_decodes.then_some(step.draws.len()), started.elapsed());
+        let decoded = Decoded { sequences: streams.len(), rows: step.draws.len(), time: started.elapsed() };
+        self.speculator.note_step(only_decodes.then_some(decoded));
         let mut chosen = &chosen[..];
         for index in step.drawing {
             let rows = 1 + self.running[index].guesses.tokens.len();

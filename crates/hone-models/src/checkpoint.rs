@@ -70,7 +70,7 @@ impl Checkpoint {
         let family = Family::of_metadata(&metadata)?;
         let graph = family.graph(&metadata, &tensors)?;
         let (architecture, context) = (family.architecture, family.context(&metadata)?);
-        let codec = Arc::new(Codec::new(tokenizer, &metadata, graph.value(graph.outputs[0]).width, context)?);
+        let codec = Arc::new(Codec::new(tokenizer, &metadata, graph.value(graph.outputs[0]).width)?);
         Ok(Self { name, revision, architecture, graph, context, tensors, codec, files, metadata })
     }
 

@@ -16,6 +16,8 @@ const STOP_NAMES: [&str; 7] =
     ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
 
 const RUN_BYTES: usize = 16 << 10;
+/// What the tokenizer holds for each byte of text, as measured.
+const MEMORY_PER_BYTE: usize = 128;
 
 /// How a model turns text and conversations into tokens, and where it stops.
 pub struct Codec {
@@ -24,11 +26,10 @@ pub struct Codec {
     /// The token that every sequence starts with, if the model wants one.
     pub leading_token: Option<u32>,
     template: Option<ChatTemplate>,
-    context: usize,
 }
 
 impl Codec {
-    pub(crate) fn new(tokenizer: Tokenizer, metadata: &Metadata, vocabulary: usize, context: usize) -> Result<Self> {
+    pub(crate) fn new(tokenizer: Tokenizer, metadata: &Metadata, vocabulary: usize) -> Result<Self> {
         let ids = tokenizer.id_limit();
         if ids > vocabulary {
             return Err(Error::Invalid(format!("its tokenizer has {ids} tokens, but its embedding only {vocabulary}")));
@@ -54,16 +55,16 @@ impl Codec {
         let adds_bos = metadata.flag(ADD_BOS_KEY)?.unwrap_or(usually_adds);
         let text = |id: Option<u32>| id.and_then(|id| tokenizer.token_text(id)).unwrap_or_default();
         let template = metadata.text(TEMPLATE_KEY)?.map(|source| ChatTemplate::new(source, &text(bos), &text(eos)));
-        Ok(Self { tokenizer, stop_tokens, leading_token: bos.filter(|_| adds_bos), template, context })
+        Ok(Self { tokenizer, stop_tokens, leading_token: bos.filter(|_| adds_bos), template })
     }
 
     pub fn can_chat(&self) -> bool {
         self.template.is_some()
     }
 
-    /// The tokens of a plain prompt, with the leading token once.
-    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let mut tokens = self.encode_within_reason(text)?;
+    /// The tokens of a plain prompt, with the leading token once. One far beyond `context` is refused.
+    pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        let mut tokens = self.encode_within_reason(text, context)?;
         if let Some(leading) = self.leading_token.filter(|leading| tokens.first() != Some(leading)) {
             tokens.insert(0, leading);
         }
@@ -71,21 +72,34 @@ impl Codec {
     }
 
     /// The tokens of a conversation that awaits a reply. The template supplies any leading token.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_within_reason(&self.template.as_ref().ok_or(Error::NoChatTemplate)?.render(messages)?)
+    pub fn encode_chat(&self, messages: &[Message], context: usize) -> Result<Vec<u32>> {
+        self.encode_within_reason(&self.template.as_ref().ok_or(Error::NoChatTemplate)?.render(messages)?, context)
     }
 
-    /// Tokenizing takes hundreds of bytes of memory for each byte of text, so a long text is first counted in runs,
-    /// and given up as soon as it is far beyond the context.
-    fn encode_within_reason(&self, text: &str) -> Result<Vec<u32>> {
+    /// The most memory that encoding a prompt for `context` takes.
+    pub fn encoding_bytes(context: usize) -> usize {
+        MEMORY_PER_BYTE * most_prompt_bytes(context)
+    }
+
+    /// Tokenizing takes far more memory than the text, so a long text is first counted in runs, and given up as soon
+    /// as it is clearly beyond the context.
+    fn encode_within_reason(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         let (mut rest, mut counted) = (text, 0);
         while rest.len() > RUN_BYTES {
             let (run, after) = rest.split_at(rest.floor_char_boundary(RUN_BYTES));
             (rest, counted) = (after, counted + self.tokenizer.encode(run)?.len());
-            if counted > 2 * self.context {
-                return Err(Error::PromptTooLong { counted, context: self.context });
+            if counted > context + context / 4 {
+                return Err(Error::PromptTooLong { counted, context });
             }
+        }
+        if text.len() > most_prompt_bytes(context) {
+            return Err(Error::PromptTooLarge { bytes: text.len(), most: most_prompt_bytes(context), context });
         }
         self.tokenizer.encode(text)
     }
+}
+
+/// Only long runs of blanks or rules come near this.
+fn most_prompt_bytes(context: usize) -> usize {
+    RUN_BYTES + 12 * context
 }

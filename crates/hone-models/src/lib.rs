@@ -41,6 +41,8 @@ pub enum Error {
     Tokenizer(String),
     #[error("the prompt has more than {counted} tokens, but the context holds {context}; shorten the prompt")]
     PromptTooLong { counted: usize, context: usize },
+    #[error("the prompt has {bytes} bytes, but a context of {context} takes at most {most}; shorten the prompt")]
+    PromptTooLarge { bytes: usize, most: usize, context: usize },
     #[error("this model has no chat template, so it can only complete plain text")]
     NoChatTemplate,
     #[error("the model's chat template failed: {0}")]

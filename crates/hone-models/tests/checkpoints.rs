@@ -40,7 +40,7 @@ fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() 
         for codec in [&source.codec, &copy.codec] {
             for case in expected["texts"].as_array().unwrap() {
                 let (text, tokens) = (case["text"].as_str().unwrap(), ids(&case["ids"]));
-                assert_eq!(codec.encode_prompt(text).unwrap(), tokens, "{name}");
+                assert_eq!(codec.encode_prompt(text, 640).unwrap(), tokens, "{name}");
                 let mut stream = TextStream::for_new_text(&codec.tokenizer);
                 let decoded: String = tokens.iter().map(|&id| stream.push(&codec.tokenizer.token_bytes(id))).collect();
                 assert_eq!(decoded, text, "{name}");
@@ -48,7 +48,7 @@ fn text_and_chats_tokenize_as_in_transformers_from_a_folder_and_from_its_gguf() 
             let turns = expected["conversation"].as_array().unwrap().iter();
             let turns: Vec<_> =
                 turns.map(|m| Message::new(m["role"].as_str().unwrap(), m["content"].as_str().unwrap())).collect();
-            assert_eq!(codec.encode_chat(&turns).unwrap(), ids(&expected["chat_ids"]), "{name}");
+            assert_eq!(codec.encode_chat(&turns, 640).unwrap(), ids(&expected["chat_ids"]), "{name}");
             assert_eq!(codec.stop_tokens, if name == "llama3" { vec![0, 2] } else { vec![2] });
         }
     }
@@ -64,7 +64,8 @@ fn a_gguf_copy_keeps_the_rule_for_leading_spaces_or_is_refused() {
             json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
         let source = Checkpoint::open_path(&model.write(folder.path(), "model")).unwrap();
         let copy = Checkpoint::open_path(&copy_as_gguf(&source, folder.path().join("copy.gguf"), |_| ())).unwrap();
-        let [expected, found] = [source, copy].map(|model| model.codec.encode_prompt("cat</s>cat</s> cat").unwrap());
+        let [expected, found] =
+            [source, copy].map(|model| model.codec.encode_prompt("cat</s>cat</s> cat", 640).unwrap());
         assert!(found == expected && !encodings.contains(&found), "{scheme}");
         encodings.push(found);
     }
@@ -95,9 +96,9 @@ fn a_template_that_objects_is_broken_or_never_ends_fails_only_the_chat() {
         let path = TinyModel::named("llama2").write(folder.path(), "model");
         template.inspect(|source| fs::write(path.join("chat_template.jinja"), source).unwrap());
         let codec = Checkpoint::open_path(&path).unwrap().codec;
-        let error = codec.encode_chat(&late_system).unwrap_err().to_string();
+        let error = codec.encode_chat(&late_system, 640).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
-        assert_eq!(codec.encode_prompt("<s>").unwrap(), [1]);
+        assert_eq!(codec.encode_prompt("<s>", 640).unwrap(), [1]);
     }
 }
 

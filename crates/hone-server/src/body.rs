@@ -1,6 +1,7 @@
 //! Reads request bodies within one memory budget, however many connections are open.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -10,8 +11,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::ApiError;
 
 const MAX_BODY_BYTES: usize = 2_000_000;
-/// For all the bodies that have not yet become tokens.
-const MAX_HELD_BYTES: usize = 8 * MAX_BODY_BYTES;
+/// This much of a body is no more than its connection's own buffers, so large ones cannot shut small ones out.
+const FREE_BYTES: usize = 16 << 10;
+const MAX_READING_TIME: Duration = Duration::from_secs(30);
 /// JSON values that a body may have beside a context's worth of token ids.
 const MAX_OTHER_VALUES: usize = 20_000;
 
@@ -23,14 +25,20 @@ pub(crate) struct HeldBody {
     share: OwnedSemaphorePermit,
 }
 
-impl Default for BodyBudget {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_HELD_BYTES)))
-    }
-}
-
 impl BodyBudget {
+    /// `bytes` are for all the bodies that have not yet become tokens.
+    pub(crate) fn new(bytes: u64) -> Self {
+        Self(Arc::new(Semaphore::new(MAX_BODY_BYTES.max(bytes as usize))))
+    }
+
     pub(crate) async fn read(&self, body: Body) -> Result<HeldBody, ApiError> {
+        tokio::time::timeout(MAX_READING_TIME, self.read_parts(body)).await.map_err(|_| {
+            let message = format!("the body did not arrive within {} seconds", MAX_READING_TIME.as_secs());
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
+        })?
+    }
+
+    async fn read_parts(&self, body: Body) -> Result<HeldBody, ApiError> {
         let take = |len: usize| {
             let busy = "too many request bodies are being read; try again in a moment";
             Arc::clone(&self.0).try_acquire_many_owned(len as u32).map_err(|_| ApiError::overloaded(busy))
@@ -45,7 +53,8 @@ impl BodyBudget {
                     format!("the body is over {MAX_BODY_BYTES} bytes"),
                 ));
             }
-            held.share.merge(take(part.len())?);
+            held.share
+                .merge(take((held.bytes.len() + part.len()).saturating_sub(FREE_BYTES) - held.share.num_permits())?);
             held.bytes.extend(&part);
         }
         Ok(held)

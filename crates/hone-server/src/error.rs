@@ -45,9 +45,9 @@ impl ApiError {
         match &error {
             hone_engine::Error::Request(RequestError::Setting { name, .. }) => Self::invalid(name, &error),
             hone_engine::Error::Request(RequestError::PromptTooLong { .. } | RequestError::ReplyTooLong { .. })
-            | hone_engine::Error::Model(hone_models::Error::PromptTooLong { .. }) => {
-                Self::too_long(prompt_field, &error)
-            }
+            | hone_engine::Error::Model(
+                hone_models::Error::PromptTooLong { .. } | hone_models::Error::PromptTooLarge { .. },
+            ) => Self::too_long(prompt_field, &error),
             hone_engine::Error::QueueFull => Self::overloaded(&error),
             hone_engine::Error::Request(_) | hone_engine::Error::Model(_) => Self::invalid(prompt_field, &error),
             _ => Self::internal(&error),

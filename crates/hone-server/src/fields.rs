@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
 use axum::http::StatusCode;
-use hone_engine::Request;
+use hone_engine::{Engine, Request};
 use hone_graph::Sampling;
 use hone_models::{Codec, Message};
 use serde::de::DeserializeOwned;
@@ -103,7 +103,7 @@ impl Fields {
         self.0.remove(name).map(read).transpose()
     }
 
-    pub(crate) fn parse(mut self, route: Route, codec: &Codec, unknown: &UnknownFields) -> Result<Parsed, ApiError> {
+    pub(crate) fn parse(mut self, route: Route, engine: &Engine, unknown: &UnknownFields) -> Result<Parsed, ApiError> {
         for (name, neutral) in UNSUPPORTED {
             if self.0.remove(*name).is_some_and(|value| !neutral.contains(&value.to_string().trim_end_matches(".0"))) {
                 return Err(ApiError::invalid(name, format!("{name} is not supported by this server")));
@@ -123,13 +123,15 @@ impl Fields {
         if options.is_some() && !stream {
             return Err(ApiError::invalid("stream_options", "stream_options needs stream to be true"));
         }
-        let field = route.prompt_field();
+        let (field, codec, context) = (route.prompt_field(), engine.codec(), engine.limits().context);
         let prompt = self.0.remove(field).ok_or_else(|| ApiError::invalid(field, format!("{field} is required")))?;
         let (prompt, max_tokens) = match route {
-            Route::Completions => (prompt_tokens(prompt, codec)?, max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS))),
+            Route::Completions => {
+                (prompt_tokens(prompt, codec, context)?, max_tokens.or(Some(DEFAULT_COMPLETION_TOKENS)))
+            }
             Route::Chat => (
                 codec
-                    .encode_chat(&messages(&prompt, unknown)?)
+                    .encode_chat(&messages(&prompt, unknown)?, context)
                     .map_err(|error| ApiError::from_engine(error.into(), field))?,
                 max_tokens,
             ),
@@ -173,14 +175,14 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-fn prompt_tokens(mut prompt: Value, codec: &Codec) -> Result<Vec<u32>, ApiError> {
+fn prompt_tokens(mut prompt: Value, codec: &Codec, context: usize) -> Result<Vec<u32>, ApiError> {
     // Many clients wrap a single prompt in a list.
     if let Some([only @ (Value::String(_) | Value::Array(_))]) = prompt.as_array_mut().map(Vec::as_mut_slice) {
         prompt = only.take();
     }
     match prompt {
         Value::String(text) => {
-            codec.encode_prompt(&text).map_err(|error| ApiError::from_engine(error.into(), "prompt"))
+            codec.encode_prompt(&text, context).map_err(|error| ApiError::from_engine(error.into(), "prompt"))
         }
         other => serde_json::from_value(other).map_err(|_| {
             ApiError::invalid(

@@ -43,8 +43,8 @@ impl Server {
     pub fn run(self, engine: Engine, names: Vec<String>) -> Result<(), Error> {
         use axum::serve::ListenerExt;
         self.listener.set_nonblocking(true)?;
-        // One thread is plenty for HTTP, and leaves the cores to the model.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+        // One thread is plenty for HTTP, and leaves the cores to the model. Memory is set aside for one more to tokenize.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
         Ok(runtime.block_on(async {
             // Without this, each streamed token would wait for the last one's acknowledgement.
             let listener =

@@ -33,6 +33,7 @@ pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
             ApiError::new(status, format!("there is no route for {method} {}", uri.path()))
         }
     };
+    let body_bytes = engine.memory().request_bodies();
     Router::new()
         .route("/health", get(|| async { Json(json!({"status": "ok"})) }))
         .route(
@@ -49,7 +50,7 @@ pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
             names,
             started: unix_time(),
             unknown_fields: UnknownFields::default(),
-            bodies: BodyBudget::default(),
+            bodies: BodyBudget::new(body_bytes),
         }))
 }
 
@@ -77,7 +78,7 @@ async fn generate(app: Arc<App>, route: Route, body: Body) -> Result<Response, A
         body.check_values(app.engine.limits().context, route.prompt_field())?;
         let mut fields = Fields::from_body(&body.bytes)?;
         app.check_name(&fields.take::<String>("model", "a string")?.unwrap_or_default())?;
-        let parsed = fields.parse(route, app.engine.codec(), &app.unknown_fields)?;
+        let parsed = fields.parse(route, &app.engine, &app.unknown_fields)?;
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
         let reply = Reply::new(route, app.names[0].clone(), parsed.request.prompt.len(), events);
         let submitted = app.engine.submit(parsed.request, Channel(sender));

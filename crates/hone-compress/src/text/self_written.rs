@@ -124,8 +124,8 @@ impl<'a> Writer<'a> {
         let (kind, text) = line.split_once(' ').expect("a line has a kind and a prompt");
         let (codec, text) = (&self.model.codec, text.replace("\\n", "\n"));
         let mut prompt = match kind == "chat" && codec.can_chat() {
-            true => codec.encode_chat(&[Message::new("user", text)])?,
-            false => codec.encode_prompt(&text)?,
+            true => codec.encode_chat(&[Message::new("user", text)], self.model.context.max(WINDOW_TOKENS))?,
+            false => codec.encode_prompt(&text, self.model.context.max(WINDOW_TOKENS))?,
         };
         // Only a model with a tiny context is cut, and then any start will do.
         prompt.truncate(scheduler.limits().context / 2);

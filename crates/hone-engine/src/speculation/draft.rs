@@ -19,6 +19,7 @@ pub struct DraftModel {
     context: usize,
     /// One of its steps, in steps of the large model: first the ratio of their bytes, then as measured.
     pub(super) cost: f64,
+    first_cost: f64,
     pub(super) odds: Odds,
 }
 
@@ -34,7 +35,12 @@ impl DraftModel {
 
     pub fn new(model: Model, context: usize, target: &Model) -> Self {
         let cost = model.plan().graph.weight_bytes() as f64 / target.plan().graph.weight_bytes() as f64;
-        Self { model, context, cost, odds: Odds::new(FIRST_CHANCE) }
+        Self { model, context, cost, first_cost: cost, odds: Odds::new(FIRST_CHANCE) }
+    }
+
+    /// A model that is not used is not timed, so a cost that came out too high would otherwise stay.
+    pub(super) fn doubt_cost(&mut self) {
+        self.cost = self.cost.midpoint(self.first_cost);
     }
 
     /// The most guesses that it can make for a sequence. Its embedding may have less padding than the large model's.

@@ -8,12 +8,11 @@ mod lookup;
 mod odds;
 mod pace;
 
-use std::time::Duration;
-
 use hone_graph::PAGE_TOKENS;
 
 pub use self::draft::DraftModel;
 use self::lookup::Lookup;
+pub(crate) use self::pace::Decoded;
 use self::pace::Pace;
 use crate::pages::PagePool;
 use crate::sequence::Sequence;
@@ -77,10 +76,10 @@ impl Speculator {
         self.settings.draft.iter_mut().for_each(|draft| draft.model.clear_cache());
     }
 
-    /// `decoded_rows` is `None` for a step that read part of a prompt.
-    pub(crate) fn note_step(&mut self, decoded_rows: Option<usize>, time: Duration) {
-        self.pace.note(decoded_rows, time);
-        self.allowance += decoded_rows.map_or(0.0, |rows| RETRY_SHARE * self.pace.step(rows));
+    /// `step` is `None` if it read part of a prompt.
+    pub(crate) fn note_step(&mut self, step: Option<Decoded>) {
+        self.pace.note(step);
+        self.allowance += step.map_or(0.0, |step| RETRY_SHARE * self.pace.step(step.rows));
     }
 
     /// The first `right` of `count` guesses were right. Those after a wrong one say nothing.
@@ -158,6 +157,7 @@ impl Speculator {
         let count = self.count_worthwhile(std::iter::repeat_n(draft.odds.chance(), most), cost, outlook);
         if count == 0 && self.allowance >= cost + catching_up {
             self.allowance = 0.0;
+            self.settings.draft.iter_mut().for_each(DraftModel::doubt_cost);
             return 1;
         }
         count

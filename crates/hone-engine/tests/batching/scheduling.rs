@@ -255,9 +255,10 @@ fn a_full_queue_refuses_until_requests_end() {
     let ((gate, gated), (sender, events)) = (mpsc::channel(), mpsc::channel());
     engine.submit(greedy(vec![1], 1), Gated(gated)).unwrap();
     let submit = || engine.submit(greedy(vec![1], 1), sender.clone());
-    (1..1024).for_each(|_| submit().unwrap());
+    let accepted = (0..2000).take_while(|_| submit().is_ok()).count();
+    assert!((100..1000).contains(&accepted), "{accepted}");
     assert!(matches!(submit(), Err(Error::QueueFull)));
     drop(gate);
-    events.iter().filter(|event| matches!(event, Event::Finished(..))).take(1023).for_each(drop);
+    events.iter().filter(|event| matches!(event, Event::Finished(..))).take(accepted).for_each(drop);
     submit().unwrap();
 }

@@ -18,7 +18,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// Run only these workloads
-    #[arg(long, value_name = "WORKLOAD", num_args = 1.., value_delimiter = ',', value_parser = workload_names())]
+    #[arg(long, value_name = "WORKLOAD,…", value_delimiter = ',', value_parser = workload_names())]
     only: Vec<String>,
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]

@@ -148,7 +148,7 @@ impl Chat {
     /// The conversation grows only if the turn succeeds.
     fn turn(&mut self, text: String) -> Result {
         let mut messages = [&self.messages[..], &[Message::new("user", text)]].concat();
-        let prompt = self.engine.codec().encode_chat(&messages)?;
+        let prompt = self.engine.codec().encode_chat(&messages, self.engine.limits().context)?;
         let (prompt_tokens, (sender, events)) = (prompt.len(), mpsc::channel());
         self.engine
             .submit(Request { prompt, ..self.request.clone() }, Interruptible(sender, Arc::clone(&self.interrupted)))?;

@@ -16,7 +16,7 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArg,
     /// The workloads to profile
-    #[arg(long, value_name = "WORKLOAD", num_args = 1.., value_delimiter = ',', value_parser = workload_names())]
+    #[arg(long, value_name = "WORKLOAD,…", value_delimiter = ',', value_parser = workload_names())]
     #[arg(default_value = "prefill_512,decode")]
     only: Vec<String>,
     /// Also run without fusion, taking turns, and show what fusion is worth

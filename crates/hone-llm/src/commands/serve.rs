@@ -47,6 +47,7 @@ pub fn serve(
     options: EngineOptions,
 ) -> Result {
     let names = [vec![checkpoint.name.clone(), format!("{}.gguf", checkpoint.name)], other_names].concat();
+    let drafted = draft.as_ref().map_or(String::new(), |draft| format!(" and drafts from {}", draft.name));
     let engine = Engine::load(checkpoint, draft, device, options)?;
     let (address, Limits { context, running, .. }, memory) = (server.address()?, engine.limits(), engine.memory());
     let [limit, weights, working, cache] =
@@ -60,7 +61,7 @@ pub fn serve(
         running.min(tokens / context)
     ));
     say(format_args!(
-        "Serving {} at http://{address}/v1 on {}, with a context of {context}",
+        "Serving {} at http://{address}/v1 on {}, with a context of {context}{drafted}",
         names[0],
         device.describe()
     ));

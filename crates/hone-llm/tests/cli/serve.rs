@@ -170,6 +170,8 @@ fn the_server_says_what_fits_and_reports_cached_and_guessed_tokens() {
         server.opening
     );
     assert!(server.send("/v1/completions", Some(&body.to_string())).1.contains("the context holds 100"));
+    let text = server.send("/v1/completions", Some(&json!({"prompt": " ".repeat(100_000)}).to_string())).1;
+    assert!(text.contains("the context holds 100;"), "{text}");
 }
 
 #[test]
@@ -191,6 +193,7 @@ fn a_body_of_too_many_values_or_too_many_bodies_at_once_are_refused_and_the_serv
         connection
     });
     assert_eq!(answers.recv().unwrap().as_deref(), Some("HTTP/1.1 503 Service Unavailable"));
+    server.post("/v1/completions", &json!({"prompt": "a small body still gets through", "max_tokens": 1}));
     unfinished.iter().for_each(|connection| _ = connection.shutdown(std::net::Shutdown::Write));
     answers.iter().take(8).for_each(drop);
     server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1, "user": "a".repeat(1_900_000)}));
