@@ -9,8 +9,8 @@ use hone_graph::{
 };
 use hone_kernels::{BLOCK, Int8Block, Kernels, KvCache, LinearInput, Matrix};
 
-/// Rows in one task of a row-wise op. Fewer than this are not worth waking another thread for.
-const TASK_ROWS: usize = 16;
+/// The fewest and the most rows in one task of a row-wise op.
+const TASK_ROWS: (usize, usize) = (4, 16);
 
 /// A scratch buffer. Only the field of its form is used, and it never shrinks.
 #[derive(Default)]
@@ -265,10 +265,11 @@ impl Step<'_> {
         if self.tokens == 1 {
             return task(0, &mut outputs, &mut Vec::new());
         }
-        let runs = (0..self.tokens).step_by(TASK_ROWS).map(|first| {
+        let task_rows = self.tokens.div_ceil(self.kernels.pool().threads()).clamp(TASK_ROWS.0, TASK_ROWS.1);
+        let runs = (0..self.tokens).step_by(task_rows).map(|first| {
             let left = self.tokens - first;
-            let run: Vec<_> = outputs.iter_mut().map(|rows| rows.split_off(TASK_ROWS.min(left), left)).collect();
-            (first, TASK_ROWS.min(left), run)
+            let run: Vec<_> = outputs.iter_mut().map(|rows| rows.split_off(task_rows.min(left), left)).collect();
+            (first, task_rows.min(left), run)
         });
         self.kernels.pool().map(runs, |(first, count, mut run)| {
             let (mut row, mut spare) = (Vec::with_capacity(run.len()), Vec::new());
