@@ -126,6 +126,8 @@ def speculation(args: argparse.Namespace) -> None:
     }
     modes = {"off": ["--no-speculation"], "lookup": []} | ({"draft": ["--draft", args.draft]} if args.draft else {})
     for task, fields in tasks.items():
+        if args.task not in (None, task):
+            continue
         with ExitStack() as stack:
             urls = [stack.enter_context(server(args, *options)) for options in modes.values()]
             rounds = [[stream(url, **fields) for url in urls] for _ in range(args.rounds)]
@@ -168,11 +170,12 @@ def main() -> None:
     parser.add_argument("comparison", choices=comparisons)
     parser.add_argument("gguf")
     parser.add_argument("--draft", help="a draft model to time as well, for speculation")
+    parser.add_argument("--task", choices=["copy and edit", "story", "noise"], help="only this one, for speculation")
     parser.add_argument("--hone", default=str(ROOT / "target/release/hone"))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if args.draft and args.comparison != "speculation":
-        parser.error("--draft is only for speculation")
+    if (args.draft or args.task) and args.comparison != "speculation":
+        parser.error("--draft and --task are only for speculation")
     comparisons[args.comparison](args)
 
 
