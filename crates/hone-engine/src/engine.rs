@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// What an unfinished request holds beside its tokens and stop strings, its connection included.
-const REQUEST_BYTES: usize = 48_000;
+const BYTES_PER_REQUEST: usize = 48_000;
 
 type Submission = (Request, Box<dyn Listener>);
 
@@ -60,19 +60,14 @@ impl EngineOptions {
         let plan = |graph: &hone_graph::Graph| Plan::new(graph.clone(), self.load.fusion, |f| device.takes_int8(f));
         let kv_bytes_per_token = graphs().map(|graph| graph.kv_bytes_per_token(self.load.kv_type)).sum();
         let step_tokens = Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING);
+        let context = self.context.unwrap_or(model.context);
         let plans: Vec<_> = graphs().map(plan).collect();
-        let memory = MemoryPlan::new(
-            &plans,
-            kv_bytes_per_token,
-            step_tokens,
-            self.context.unwrap_or(model.context),
-            self.max_memory,
-        )?;
+        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, step_tokens, context, self.max_memory)?;
         if let Some(asked) = self.context.filter(|&asked| asked > memory.kv_tokens()) {
             return Err(Error::ContextBeyondMemory { asked, fits: memory.kv_tokens(), limit: memory.limit });
         }
         let Self { prompt_tokens_beside_streams, shares_prefixes, .. } = *self;
-        let limits = Limits::new(self.context.unwrap_or(model.context), model.vocabulary(), memory.kv_pages);
+        let limits = Limits::new(context, model.vocabulary(), memory.kv_pages);
         Ok((Limits { step_tokens, prompt_tokens_beside_streams, shares_prefixes, ..limits }, memory))
     }
 }
@@ -131,7 +126,7 @@ impl Engine {
     pub fn submit(&self, request: Request, listener: impl Listener + 'static) -> Result<()> {
         self.limits.check(&request)?;
         let bytes =
-            REQUEST_BYTES + size_of_val(&request.prompt[..]) + request.stop.iter().map(String::len).sum::<usize>();
+            BYTES_PER_REQUEST + size_of_val(&request.prompt[..]) + request.stop.iter().map(String::len).sum::<usize>();
         let queued = Queued { listener, bytes, total: Arc::clone(&self.queued_bytes) };
         let before = queued.total.fetch_add(bytes, Ordering::Relaxed);
         if before > 0 && (before + bytes) as u64 > self.memory.queue() {

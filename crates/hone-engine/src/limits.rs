@@ -2,13 +2,12 @@
 
 use hone_graph::{PAGE_TOKENS, Plan};
 use hone_io::{bytes_text, machine};
-
 use hone_models::Codec;
 
 use crate::{Error, Model, Request, RequestError, Result};
 
 /// Requests that are being read or are waiting get a quarter of the memory beside the model, within these bounds.
-const REQUEST_BYTES: (u64, u64) = (12_000_000, 96_000_000);
+const BYTES_FOR_REQUESTS: (u64, u64) = (12_000_000, 96_000_000);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -111,7 +110,7 @@ impl MemoryPlan {
         if asked.is_some_and(|asked| asked > most) {
             tracing::warn!("only {} of memory is available, so that is the limit", bytes_text(most));
         }
-        let requests = (limit.saturating_sub(fixed) / 4).clamp(REQUEST_BYTES.0, REQUEST_BYTES.1);
+        let requests = (limit.saturating_sub(fixed) / 4).clamp(BYTES_FOR_REQUESTS.0, BYTES_FOR_REQUESTS.1);
         // The longest prompt, and so the memory to tokenize it, grows with the cache until that holds the context.
         let working =
             |pages: u64| buffers + requests + Codec::encoding_bytes(context.min(pages as usize * PAGE_TOKENS)) as u64;

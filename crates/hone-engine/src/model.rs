@@ -71,7 +71,6 @@ impl Model {
             cache: device.cache(options.kv_type, &graph.cache_layers),
             outputs: graph.outputs.iter().map(|_| device.zeros(0)).collect::<Result<_, _>>()?,
             kv_type: options.kv_type,
-
             program: device.program(plan.clone(), weights.into_iter().map(|(_, weight)| weight).collect())?,
             plan,
         })

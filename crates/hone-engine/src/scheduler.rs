@@ -56,10 +56,6 @@ impl Scheduler {
         self.limits
     }
 
-    pub fn codec(&self) -> &Arc<Codec> {
-        &self.codec
-    }
-
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }

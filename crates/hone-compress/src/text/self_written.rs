@@ -123,9 +123,10 @@ impl<'a> Writer<'a> {
     fn start(&self, scheduler: &mut Scheduler, line: &str, number: usize) -> Result<Sample> {
         let (kind, text) = line.split_once(' ').expect("a line has a kind and a prompt");
         let (codec, text) = (&self.model.codec, text.replace("\\n", "\n"));
+        let context = self.model.context.max(WINDOW_TOKENS);
         let mut prompt = match kind == "chat" && codec.can_chat() {
-            true => codec.encode_chat(&[Message::new("user", text)], self.model.context.max(WINDOW_TOKENS))?,
-            false => codec.encode_prompt(&text, self.model.context.max(WINDOW_TOKENS))?,
+            true => codec.encode_chat(&[Message::new("user", text)], context)?,
+            false => codec.encode_prompt(&text, context)?,
         };
         // Only a model with a tiny context is cut, and then any start will do.
         prompt.truncate(scheduler.limits().context / 2);

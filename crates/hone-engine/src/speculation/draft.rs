@@ -26,8 +26,8 @@ pub struct DraftModel {
 impl DraftModel {
     /// Refuses a draft model whose tokens mean something else.
     pub fn check(draft: &Checkpoint, target: &Checkpoint) -> Result<()> {
-        let texts = |id| [draft, target].map(|model| model.codec.tokenizer.token_text(id));
-        match (0..draft.vocabulary().max(target.vocabulary()) as u32).find(|&id| texts(id)[0] != texts(id)[1]) {
+        let differs = |&id: &u32| draft.codec.tokenizer.token_text(id) != target.codec.tokenizer.token_text(id);
+        match (0..draft.vocabulary().max(target.vocabulary()) as u32).find(differs) {
             Some(id) => Err(Error::DraftVocabulary { draft: draft.name.clone(), target: target.name.clone(), id }),
             None => Ok(()),
         }
