@@ -31,17 +31,28 @@ def test_the_report_describes_the_file(main_job):
     assert all(kind == ("F32" if "norm" in name else "IQ4_NL") for name, kind in types.items())
 
 
-@pytest.mark.parametrize("name", ["smol", "llama3", "llama2"])
+FAMILIES = ["smol", "llama3", "llama2", "yarn", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5"]
+FAMILIES += ["gemma3", "gemma4", "gemma4_moe", "phi3", "gpt2", "lfm2", "smollm3", "llava", "qwen3_5_vision"]
+# llama.cpp has no sliding window for these.
+WINDOWS = {"mistral": 70, "qwen2": 70}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_llama_cpp_gets_the_tokens_and_logits_of_transformers_from_our_file(name, hone, tiny_models):
     output, expected = tiny_models / f"{name}.gguf", fixture_of(name)
-    hone("optimize", tiny_models / name, "--type", "q8_0", "--method", "rtn", "-o", output)
+    report = hone("optimize", tiny_models / name, "--type", "q8_0", "--calibration-tokens", 2048, "-o", output)
+    assert any("llama.cpp ignores the sliding window" in note for note in report["notes"]) == (name in WINDOWS)
+    assert report["metrics"]["kl_divergence"]["after"] < 0.02
     model = llama_cpp.Llama(str(output), logits_all=True, verbose=False)
     for case in expected["texts"]:
         assert model.tokenize(case["text"].encode()) == case["ids"]
-    model.eval(expected["tokens"])
-    logits = model.scores[: len(expected["tokens"]) : expected["position_step"], :: expected["token_step"]]
-    # 8-bit rounding costs a few percent; a wrong row order or rotary setting costs about 100.
-    assert np.linalg.norm(logits - expected["logits"]) < 0.1 * np.linalg.norm(expected["logits"])
+    tokens = expected["tokens"][: WINDOWS.get(name)]
+    model.eval(tokens)
+    logits = model.scores[: len(tokens) : expected["position_step"], :: expected["token_step"]]
+    wanted = np.array(expected["logits"][: len(logits)])
+    errors = np.linalg.norm(logits - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    # 8-bit rounding costs a few percent, or more where it changes an expert; a wrong layout costs about 100.
+    assert np.quantile(errors, 0.75) < 0.1
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,15 @@
 """The official client against the server that the main job leaves running."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from conftest import QUESTION, REAL_MODEL, fixture_of
+
+MESSAGES = [{"role": "user", "content": QUESTION}]
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +83,35 @@ def test_errors_are_the_clients_own(client):
         client.completions.create(model="gpt-4", prompt="a")
     with pytest.raises(openai.BadRequestError, match="has 150000 bytes, but a context of 8192 takes at most"):
         client.completions.create(model=REAL_MODEL, prompt=" " * 150_000)
+
+
+def test_samples_and_logprobs_have_the_clients_types_whole_and_streamed(client):
+    settings = {"model": REAL_MODEL, "messages": MESSAGES, "max_tokens": 12, "seed": 3, "n": 3}
+    settings |= {"logprobs": True, "top_logprobs": 2, "frequency_penalty": 0.3, "logit_bias": {"0": -100}}
+    whole, streamed = client.chat.completions.create(**settings), [[], [], []]
+    for chunk in client.chat.completions.create(**settings, stream=True):
+        [choice] = chunk.choices
+        streamed[choice.index] += choice.logprobs.content if choice.logprobs else []
+    assert [choice.logprobs.content for choice in whole.choices] == streamed
+    assert whole.usage.completion_tokens == sum(map(len, streamed))
+    for choice, tokens in zip(whole.choices, streamed, strict=True):
+        assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content
+        assert all(token.logprob <= token.top_logprobs[0].logprob <= 0 for token in tokens)
+
+
+def test_an_echo_scores_the_prompt_as_the_reply_was_scored(client):
+    settings = {"model": REAL_MODEL, "temperature": 0, "logprobs": 1}
+    [reply] = client.completions.create(**settings, prompt="Paris, café", max_tokens=4).choices
+    [echo] = client.completions.create(**settings, prompt="Paris, café" + reply.text, max_tokens=0, echo=True).choices
+    assert echo.text == "Paris, café" + reply.text and echo.logprobs.token_logprobs[0] is None
+    assert echo.logprobs.token_logprobs[-4:] == reply.logprobs.token_logprobs
+    assert [echo.text[at:].startswith(token) for at, token in zip(echo.logprobs.text_offset, echo.logprobs.tokens, strict=True)] == [True] * len(echo.logprobs.tokens)
+
+
+def test_the_client_parses_a_structured_reply(client):
+    class Capital(pydantic.BaseModel):
+        city: Literal["Paris", "Rome"]
+        rivers: int = pydantic.Field(ge=0, le=9)
+
+    reply = client.chat.completions.parse(model=REAL_MODEL, messages=MESSAGES, response_format=Capital, temperature=0)
+    assert reply.choices[0].message.parsed.city == "Paris"

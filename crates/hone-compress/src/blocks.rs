@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use hone_engine::Window;
-use hone_graph::{Graph, Op, Stage, ValueId, WeightId, WeightInfo};
+use hone_graph::{Graph, Op, Shape, Stage, ValueId, WeightId, WeightInfo};
 use hone_io::WorkFolder;
 use hone_kernels::Grid;
 use hone_models::Checkpoint;
 use hone_models::gguf::{Metadata, Writer};
 
-use crate::calibration::Calibration;
-use crate::encode::{Rounding, encode};
+use crate::calibration::{Calibration, Tap};
+use crate::encode::{Rounding, encode, encode_rows};
 use crate::gptq::Hessian;
 use crate::{Error, Method, Resources, Result};
 
@@ -60,19 +60,21 @@ impl Quantizer<'_> {
     /// Saves a piece for every block that has none, and gives all the blocks' notes.
     pub(crate) fn run(&self, windows: &[Window]) -> Result<Vec<String>> {
         let (progress, blocks) = (self.resources.progress, self.blocks());
-        let mut text = Calibration::new(self.resources.device, windows, self.method);
+        let mut text = Calibration::new(self.source, self.resources.device, windows, self.method);
         let mut notes = self.resume(&blocks, &mut text)?;
         progress.begin("Quantizing blocks", (blocks.len() - notes.len()) as u64);
         if notes.is_empty() {
-            text.advance_original(self.source.graph.stage(Stage::Embedding), &|weight| self.original(weight), &[])?;
-            text.advance_quantized(self.target.stage(Stage::Embedding), &|weight| self.encode_uncalibrated(weight))?;
+            text.advance_original(self.source.graph.stage(Stage::Embedding), &[])?;
+            text.advance_quantized(self.target.stage(Stage::Embedding), &|weight| {
+                self.encode_uncalibrated(weight).map(Some)
+            })?;
         }
         for &stage in &blocks[notes.len()..] {
             let (block, piece) = (self.target.stage(stage), self.quantize(stage, &mut text)?);
             self.work.save(&stage.to_string(), &piece.to_bytes(&block))?;
             let is_last = Some(&stage) == blocks.last();
             if !is_last {
-                text.advance_quantized(block, &|weight| Ok(piece.tensors[&weight.name].clone()))?;
+                text.advance_quantized(block, &|weight| Ok(piece.tensors.get(&weight.name).cloned()))?;
             }
             notes.push(piece.notes);
             let count = std::iter::once(Ok((notes.len() as u32).to_le_bytes().to_vec()));
@@ -93,12 +95,8 @@ impl Quantizer<'_> {
             return Ok(Vec::new());
         };
         tracing::info!("resuming: {} of {} blocks are done", notes.len(), blocks.len());
-        text.restore(states)?;
+        notes.len().checked_sub(1).map(|last| text.restore(blocks[last], states)).transpose()?;
         Ok(notes)
-    }
-
-    fn original(&self, weight: &WeightInfo) -> hone_engine::Result<Vec<u8>> {
-        Ok(self.source.tensors.read(&weight.name)?)
     }
 
     fn encode(&self, target: &WeightInfo, how: Rounding<'_>) -> hone_engine::Result<Vec<u8>> {
@@ -116,23 +114,21 @@ impl Quantizer<'_> {
     fn quantize(&self, stage: Stage, text: &mut Calibration<'_>) -> Result<Piece> {
         let (source, block, mut piece) = (self.source.graph.stage(stage), self.target.stage(stage), Piece::default());
         let mut groups = if self.method == Method::Rtn { Vec::new() } else { block.linear_inputs() };
+        groups.retain(|(_, weights)| weights.iter().any(|&id| !block.weight(id).format.is_float()));
         let last =
             groups.pop_if(|(input, weights)| self.method == Method::Gptq && feeds_output(&block, *input, weights));
-        let taps: Vec<_> = groups.iter().map(|(input, _)| *input).collect();
-        let hessians = text.advance_original(source.clone(), &|weight| self.original(weight), &taps)?;
-        for ((_, weights), hessian) in groups.iter().zip(hessians) {
-            self.fit(&mut piece, &block, weights, &hessian, None)?;
+        let taps: Vec<_> = groups.iter().map(|(input, _)| tap(&block, *input)).collect();
+        for ((_, weights), hessians) in groups.iter().zip(text.advance_original(source.clone(), &taps)?) {
+            self.fit(&mut piece, &block, weights, &hessians, None)?;
         }
         if let Some((input, weights)) = last {
             let mut partial = source;
             for (weight, target) in partial.weights.iter_mut().zip(&block.weights) {
                 weight.format = if piece.tensors.contains_key(&weight.name) { target.format } else { weight.format };
             }
-            let read = |weight: &WeightInfo| {
-                piece.tensors.get(&weight.name).cloned().map_or_else(|| self.original(weight), Ok)
-            };
+            let read = |weight: &WeightInfo| Ok(piece.tensors.get(&weight.name).cloned());
             let (hessian, error_products) = text.regress_error(partial, &read, input)?;
-            self.fit(&mut piece, &block, &weights, &hessian, Some(&error_products))?;
+            self.fit(&mut piece, &block, &weights, &[hessian], Some(&error_products))?;
         }
         for weight in &block.weights {
             if !piece.tensors.contains_key(&weight.name) {
@@ -142,27 +138,39 @@ impl Quantizer<'_> {
         Ok(piece)
     }
 
-    /// Rounds weights that share an input.
+    /// Rounds weights that share an input, with one Hessian for all their rows or one for each expert's.
     fn fit(
         &self,
         piece: &mut Piece,
         block: &Graph,
         weights: &[WeightId],
-        hessian: &Hessian,
+        hessians: &[Hessian],
         error_products: Option<&[f32]>,
     ) -> Result<()> {
         let weights: Vec<_> = weights.iter().map(|&id| block.weight(id)).collect();
-        let (importance, mut factor) = (hessian.importance(), None);
-        if self.method == Method::Gptq {
-            factor = hessian.factor();
-            let names: Vec<_> = weights.iter().map(|weight| &weight.name[..]).collect();
-            piece.notes.extend(hessian.damping_note(factor.as_ref(), &names.join(", ")));
+        for (part, hessian) in hessians.iter().enumerate() {
+            let (importance, mut factor) = (hessian.importance(), None);
+            if self.method == Method::Gptq {
+                factor = hessian.factor();
+                let names: Vec<_> = weights.iter().map(|weight| &weight.name[..]).collect();
+                piece.notes.extend(hessian.damping_note(factor.as_ref(), &names.join(", ")));
+            }
+            let how = factor
+                .as_ref()
+                .map_or(Rounding::Searched(&importance), |factor| Rounding::Gptq { factor, error_products });
+            for weight in &weights {
+                let rows = weight.shape.rows() / hessians.len();
+                let bytes = encode_rows(
+                    self.resources.host,
+                    &self.source.tensors,
+                    weight,
+                    part * rows..(part + 1) * rows,
+                    how,
+                )?;
+                piece.tensors.entry(weight.name.clone()).or_default().extend(bytes);
+            }
         }
-        let how =
-            factor.as_ref().map_or(Rounding::Searched(&importance), |factor| Rounding::Gptq { factor, error_products });
-        for weight in weights {
-            piece.tensors.insert(weight.name.clone(), self.encode(weight, how)?);
-        }
+        piece.notes.dedup();
         Ok(())
     }
 
@@ -184,6 +192,17 @@ impl Quantizer<'_> {
         }
         Ok(writer.finish()?)
     }
+}
+
+/// Experts that read the block's own value share its Hessian. Each has one of its own for the value that it makes.
+fn tap(block: &Graph, value: ValueId) -> Tap {
+    let experts = block.nodes.iter().filter(|node| node.inputs.first() == Some(&value)).find_map(|node| {
+        let Op::ExpertLinear { weight } = node.op else { return None };
+        let Shape::Stack { count, .. } = block.weight(weight).shape else { return None };
+        let is_last = block.nodes.iter().any(|next| next.op == Op::Combine && next.inputs[0] == node.outputs[0]);
+        is_last.then_some((node.inputs[1], count))
+    });
+    Tap { value, experts }
 }
 
 /// Whether the product of `input` and these weights is added straight into the block's output.

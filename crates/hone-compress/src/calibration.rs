@@ -3,24 +3,34 @@
 use std::sync::Arc;
 
 use hone_engine::{Layerwise, LoadOptions, Model, Result, Window};
-use hone_graph::{Buffer, Device, Graph, ValueId, WeightInfo};
+use hone_graph::{Buffer, Device, Graph, Stage, ValueId, WeightInfo};
+use hone_models::Checkpoint;
 
 use crate::Method;
 use crate::gptq::Hessian;
 
-/// Gives a weight's stored bytes.
-pub(crate) type Read<'a> = &'a dyn Fn(&WeightInfo) -> Result<Vec<u8>>;
+/// Gives a weight's bytes, unless they are the source's.
+pub(crate) type Read<'a> = &'a dyn Fn(&WeightInfo) -> Result<Option<Vec<u8>>>;
+
+/// A value whose Hessian is wanted.
+#[derive(Clone, Copy)]
+pub(crate) struct Tap {
+    pub value: ValueId,
+    /// If it has a part for each chosen expert: the route, and the number of experts. Each gets its own Hessian.
+    pub experts: Option<(ValueId, usize)>,
+}
 
 pub(crate) struct Calibration<'a> {
+    source: &'a Checkpoint,
     device: &'a Arc<dyn Device>,
-    original: Layerwise,
-    quantized: Layerwise,
+    original: Layerwise<'a>,
+    quantized: Layerwise<'a>,
 }
 
 impl<'a> Calibration<'a> {
-    pub(crate) fn new(device: &'a Arc<dyn Device>, windows: &[Window], method: Method) -> Self {
-        let quantized = Layerwise::new(if method == Method::Gptq { windows } else { &[] });
-        Self { device, original: Layerwise::new(windows), quantized }
+    pub(crate) fn new(source: &'a Checkpoint, device: &'a Arc<dyn Device>, windows: &[Window], method: Method) -> Self {
+        let quantized = Layerwise::new(&source.graph, if method == Method::Gptq { windows } else { &[] });
+        Self { source, device, original: Layerwise::new(&source.graph, windows), quantized }
     }
 
     /// The bytes of hidden state that `method` keeps for so many tokens.
@@ -30,39 +40,67 @@ impl<'a> Calibration<'a> {
             Method::Ptq => 1,
             Method::Rtn => 0,
         };
-        let first = graph.stage(graph.stages()[0]);
-        streams * tokens as u64 * first.value(first.outputs[0]).row_bytes() as u64
+        let carried =
+            |stage| graph.carried_after(stage).into_iter().map(|id| graph.value(id).row_bytes()).sum::<usize>();
+        let widest = graph.stages().into_iter().filter(|&stage| stage != Stage::Head).map(carried).max();
+        streams * tokens as u64 * widest.unwrap_or(0) as u64
     }
 
     fn load(&self, stage: Graph, read: Read<'_>) -> Result<Model> {
-        Model::from_graph(stage, self.device, LoadOptions::default(), read)
+        Model::load_changed(stage, &self.source.tensors, self.device, LoadOptions::default(), read)
     }
 
-    fn hessian(&self, sum: Buffer, width: usize) -> Result<Hessian> {
-        let hessian = Hessian { width, tokens: self.original.tokens(), lower: self.device.download(&sum)? };
+    fn hessian(&self, sum: Buffer, width: usize, tokens: usize) -> Result<Hessian> {
+        let hessian = Hessian { width, tokens: tokens.max(1), lower: self.device.download(&sum)? };
         if hessian.is_finite() { Ok(hessian) } else { Err(hone_engine::Error::NotFinite) }
     }
 
-    /// Passes the text through a stage of the original, and gives the Hessian of each of its values in `taps`.
-    pub(crate) fn advance_original(
-        &mut self,
-        mut stage: Graph,
-        read: Read<'_>,
-        taps: &[ValueId],
-    ) -> Result<Vec<Hessian>> {
+    /// Passes the text through a stage of the original, and gives the Hessians of each of `taps`.
+    pub(crate) fn advance_original(&mut self, mut stage: Graph, taps: &[Tap]) -> Result<Vec<Vec<Hessian>>> {
         if self.original.windows().is_empty() {
             return Ok(Vec::new());
         }
-        let widths: Vec<_> = taps.iter().map(|&tap| stage.value(tap).width).collect();
-        stage.outputs.extend(taps);
-        let mut stage = self.load(stage, read)?;
-        let mut sums = widths.iter().map(|width| self.device.zeros(width * width)).collect::<Result<Vec<_>, _>>()?;
+        let mut sums = Vec::new();
+        for &Tap { value, experts } in taps {
+            let width = stage.value(value).width / experts.map_or(1, |(route, _)| stage.value(route).width / 2);
+            let zeros = (0..experts.map_or(1, |(_, count)| count)).map(|_| Ok((self.device.zeros(width * width)?, 0)));
+            sums.push((width, zeros.collect::<Result<Vec<_>>>()?));
+            stage.outputs.extend(std::iter::once(value).chain(experts.map(|(route, _)| route)));
+        }
+        let (mut stage, tokens) = (self.load(stage, &|_| Ok(None))?, self.original.tokens());
         for window in self.original.windows() {
-            for ((tap, sum), &width) in self.original.advance(&mut stage, window)?.iter().zip(&mut sums).zip(&widths) {
-                self.device.add_gram(tap, width, sum)?;
+            let (len, mut outputs) = (self.original.len_of(window), self.original.advance(&mut stage, window)?.iter());
+            for (tap, (width, sums)) in taps.iter().zip(&mut sums) {
+                let x = outputs.next().expect("a tap is an output");
+                match tap.experts.and_then(|_| outputs.next()) {
+                    Some(routes) => self.add_by_expert(x, routes, [len, *width], sums)?,
+                    None => sums[0].1 = self.device.add_gram(x, *width, &mut sums[0].0).map(|()| tokens)?,
+                }
             }
         }
-        sums.into_iter().zip(widths).map(|(sum, width)| self.hessian(sum, width)).collect()
+        let hessians = |(width, sums): (usize, Vec<_>)| {
+            sums.into_iter().map(|(sum, tokens)| self.hessian(sum, width, tokens)).collect()
+        };
+        sums.into_iter().map(hessians).collect()
+    }
+
+    /// Adds each part of `x` to the sum of the expert that it is for, and counts it.
+    fn add_by_expert(
+        &self,
+        x: &Buffer,
+        routes: &Buffer,
+        [tokens, width]: [usize; 2],
+        sums: &mut [(Buffer, usize)],
+    ) -> Result<()> {
+        let (x, routes, mut rows) =
+            (self.device.download(x)?, self.device.download(routes)?, vec![Vec::new(); sums.len()]);
+        let experts = routes.chunks_exact(routes.len() / tokens).flat_map(|route| &route[..route.len() / 2]);
+        experts.zip(x.chunks_exact(width)).for_each(|(&expert, part)| rows[expert as usize].extend_from_slice(part));
+        for (rows, (sum, count)) in rows.into_iter().zip(sums).filter(|(rows, _)| !rows.is_empty()) {
+            *count += rows.len() / width;
+            self.device.add_gram(&self.device.upload(rows)?, width, sum)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn advance_quantized(&mut self, stage: Graph, read: Read<'_>) -> Result<()> {
@@ -84,25 +122,24 @@ impl<'a> Calibration<'a> {
             let (outputs, wanted) = (self.quantized.peek(&mut block, window)?, self.original.state(window));
             self.device.add_regression(&outputs[1], width, &outputs[0], wanted, &mut gram, &mut products)?;
         }
-        Ok((self.hessian(gram, width)?, self.device.download(&products)?))
+        Ok((self.hessian(gram, width, self.original.tokens())?, self.device.download(&products)?))
     }
 
     /// Every hidden state as bytes, window by window.
     pub(crate) fn states(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
-        let states = [&self.original, &self.quantized].map(|text| text.windows().map(|window| text.state(window)));
+        let states =
+            [&self.original, &self.quantized].map(|text| text.windows().flat_map(|window| text.states(window)));
         states
             .into_iter()
             .flatten()
             .map(|state| Ok(self.device.download(state)?.iter().flat_map(|value| value.to_le_bytes()).collect()))
     }
 
-    /// Takes up what [`Self::states`] gave for the same text and method.
-    pub(crate) fn restore(&mut self, mut bytes: &[u8]) -> Result<()> {
-        let tokens = self.original.tokens() + self.quantized.tokens();
-        let token_bytes = bytes.len() / tokens.max(1);
+    /// Takes up what [`Self::states`] gave after `stage`, for the same text and method.
+    pub(crate) fn restore(&mut self, stage: Stage, mut bytes: &[u8]) -> Result<()> {
         for text in [&mut self.original, &mut self.quantized] {
-            text.restore(|tokens| {
-                let state = bytes.split_off(..tokens * token_bytes).unwrap_or_default();
+            text.restore(stage, |len| {
+                let state = bytes.split_off(..len * size_of::<f32>()).unwrap_or_default();
                 Ok(self.device.upload(hone_graph::Format::F32.decode(state))?)
             })?;
         }

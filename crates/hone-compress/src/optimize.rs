@@ -6,8 +6,8 @@ use std::time::Instant;
 use hone_graph::{Graph, Shape, WeightInfo};
 use hone_io::{IoContext, Sha256, WorkFolder, bytes_text, is_same_file, machine};
 use hone_kernels::Grid;
-use hone_models::Checkpoint;
 use hone_models::gguf::{self, Metadata};
+use hone_models::{Checkpoint, stays_float};
 use hone_report::{FileRecord, Provenance, Report};
 use serde_json::json;
 
@@ -20,6 +20,9 @@ use crate::{Error, Method, Resources, Result, Settings, report};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Room for the reports, the saved text and the file system's own needs.
 const SPARE_DISK_BYTES: u64 = 2_000_000;
+
+/// Read at once while checking a tensor.
+const CHECKED_VALUES: usize = 1 << 22;
 
 pub struct Outcome {
     pub report: Report,
@@ -42,6 +45,7 @@ struct Job<'a> {
 /// Writes `settings.output` and its reports. They appear only once the file has been reloaded and measured.
 pub fn optimize(source: &Checkpoint, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
     let started = Instant::now();
+    source.require_decoder("optimizing")?;
     check_output(source, settings)?;
     let given = GivenTexts::read(source, settings)?;
     let target = with_target_formats(&source.graph, settings.grid);
@@ -127,7 +131,10 @@ fn check_and_hash(source: &Checkpoint, resources: Resources<'_>) -> Result<Vec<F
     let (progress, weights) = (resources.progress, &source.graph.weights);
     progress.begin("Checking the model", 2 * source.graph.weight_bytes());
     for weight in weights {
-        progress.advance(source.tensors.read(&weight.name)?.len() as u64);
+        let (rows, at_once) = (weight.shape.rows(), (CHECKED_VALUES / weight.shape.columns()).max(1));
+        for first in (0..rows).step_by(at_once) {
+            progress.advance(source.tensors.read_rows(&weight.name, first..rows.min(first + at_once))?.len() as u64);
+        }
     }
     let records = source.files.iter().map(|file| FileRecord::of(file).inspect(|record| progress.advance(record.bytes)));
     let records = records.collect::<Result<_, _>>()?;
@@ -162,11 +169,18 @@ impl Job<'_> {
     /// The largest of the phases: writing text, one block with its Hessians, and running the result.
     fn check_memory(&self, has_texts: bool, states: u64) -> Result<()> {
         let graph = &self.source.graph;
-        let stage_bytes = graph.stages().into_iter().map(|stage| graph.stage(stage).weight_bytes()).max().unwrap_or(0);
-        let widest = graph.weights.iter().map(|weight| weight.shape.columns() as u64).max().unwrap_or(0);
-        let hessians = if self.settings.method == Method::Rtn { 0 } else { 3 * widest * widest * 4 };
+        let stage_bytes =
+            graph.stages().into_iter().map(|stage| graph.stage(stage).resident_bytes()).max().unwrap_or(0);
+        // An expert's last matrix has a Hessian of its own, and two more are being worked on.
+        let hessians_of = |weight: &WeightInfo| match weight.shape {
+            Shape::Stack { count, columns, .. } if weight.name.contains("down") => (count + 2) * columns * columns,
+            Shape::Matrix { columns, .. } | Shape::Stack { columns, .. } => 3 * columns * columns,
+            _ => 0,
+        };
+        let most = graph.weights.iter().map(hessians_of).max().unwrap_or(0);
+        let hessians = if self.settings.method == Method::Rtn { 0 } else { 4 * most as u64 };
         let calibrating = 2 * stage_bytes + states + hessians;
-        let writing = if has_texts { 0 } else { with_target_formats(graph, Grid::Q8_0).weight_bytes() };
+        let writing = if has_texts { 0 } else { with_target_formats(graph, Grid::Q8_0).resident_bytes() };
         let needed = calibrating.max(writing).max(self.target.weight_bytes());
         let remedy = "give a --calibration file, lower --calibration-tokens, or use a smaller model";
         Ok(machine::require_memory("optimizing this model", needed, remedy)?)
@@ -174,7 +188,7 @@ impl Job<'_> {
 
     fn run(&self, given: GivenTexts, work: &WorkFolder) -> Result<Report> {
         let Self { source, settings, resources, .. } = *self;
-        let mut notes = self.input_notes();
+        let mut notes = [self.input_notes(), source.llama_cpp_caveats()?].concat();
         notes.iter().for_each(|note| tracing::warn!("{note}"));
         let texts = given.complete(source, settings, work, resources)?;
         let quantizer = Quantizer { source, target: &self.target, method: settings.method, work, resources };
@@ -207,7 +221,7 @@ impl Job<'_> {
     }
 
     fn input_notes(&self) -> Vec<String> {
-        let is_float_matrix = |w: &&WeightInfo| matches!(w.shape, Shape::Matrix { .. }) && w.format.is_float();
+        let is_float_matrix = |w: &&WeightInfo| w.format.is_float() && !stays_float(w);
         let kept: Vec<_> = self.target.weights.iter().filter(is_float_matrix).collect();
         let unfit = kept.first().map(|first| {
             let count = kept.len();

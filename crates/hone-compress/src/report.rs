@@ -4,10 +4,10 @@ use hone_engine::{LoadOptions, Model};
 use hone_eval::{Divergence, StageError, Workload, compare, median};
 use hone_graph::{Format, Shape, WeightInfo};
 use hone_io::IoContext;
-use hone_models::Checkpoint;
+use hone_models::{Checkpoint, stays_float};
 use hone_report::{FORMAT_VERSION, Metric, Plot, Provenance, Report, Series, Unit};
 
-use crate::encode::{Rounding, encode};
+use crate::encode::encode_if_changed;
 use crate::text::Texts;
 use crate::{Method, Resources, Result, Settings};
 
@@ -59,7 +59,7 @@ pub(crate) fn measure(
 }
 
 fn is_f32_matrix(weight: &WeightInfo) -> bool {
-    weight.format == Format::F32 && matches!(weight.shape, Shape::Matrix { .. })
+    weight.format == Format::F32 && !stays_float(weight) && !matches!(weight.shape, Shape::Mapped { .. })
 }
 
 fn time(
@@ -70,8 +70,8 @@ fn time(
 ) -> hone_engine::Result<[f64; 2]> {
     let mut graph = model.graph.clone();
     graph.weights.iter_mut().filter(|weight| is_f32_matrix(weight)).for_each(|weight| weight.format = Format::Bf16);
-    let read = |weight: &WeightInfo| Ok(encode(resources.host, &model.tensors, weight, Rounding::Nearest)?);
-    let mut model = Model::from_graph(graph, resources.device, LoadOptions::default(), read)?;
+    let changed = |weight: &WeightInfo| encode_if_changed(resources.host, &model.tensors, weight);
+    let mut model = Model::load_changed(graph, &model.tensors, resources.device, LoadOptions::default(), changed)?;
     let mut speeds = [0.0; 2];
     for (speed, workload) in speeds.iter_mut().zip(workloads) {
         *speed = median(workload.measure(&mut model, SPEED_REPEATS, seed)?);

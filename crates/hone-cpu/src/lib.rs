@@ -1,17 +1,22 @@
 //! The CPU device: plans run op by op on `hone-kernels`.
 
+mod experts;
 mod program;
+mod recurrence;
 mod sampling;
+mod step;
 
 use std::sync::Arc;
 
 use hone_graph::{
-    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Plan, Program, ReadRows, Shape,
-    Weight, WeightInfo,
+    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Logprobs, Plan, Program, Query,
+    ReadRows, Shape, SharedBytes, Weight, WeightInfo,
 };
 use hone_kernels::{Isa, Kernels, KvCache};
 
-/// Buffers are `Vec<f32>`; weights are a packed `Matrix`, or a `Vec<f32>` for a vector.
+use crate::program::CpuCache;
+
+/// Buffers are `Vec<f32>`. By its shape a weight is a packed `Matrix`, a list of them, a `Vec<f32>` or `SharedBytes`.
 pub struct Cpu {
     kernels: Arc<Kernels>,
 }
@@ -59,9 +64,21 @@ impl Device for Cpu {
 
     fn weight_from(&self, info: &WeightInfo, read: &ReadRows<'_>) -> Result<Weight, DeviceError> {
         Ok(match info.shape {
-            Shape::Vector(_) => Weight::new(info.format.decode(&read(0..1)?)),
+            Shape::Vector(_) | Shape::Small { .. } => Weight::new(info.format.decode(&read(0..info.shape.rows())?)),
             Shape::Matrix { rows, columns } => Weight::new(self.kernels.pack_from(info.format, rows, columns, read)?),
+            Shape::Stack { count, rows, columns } => {
+                let pack = |first: usize| {
+                    self.kernels
+                        .pack_from(info.format, rows, columns, |part| read(first + part.start..first + part.end))
+                };
+                Weight::new((0..count).map(|expert| pack(expert * rows)).collect::<Result<Vec<_>, _>>()?)
+            }
+            Shape::Mapped { rows, .. } => self.mapped_weight(Arc::new(read(0..rows)?.into_owned()))?,
         })
+    }
+
+    fn mapped_weight(&self, bytes: SharedBytes) -> Result<Weight, DeviceError> {
+        Ok(Weight::new(bytes))
     }
 
     fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError> {
@@ -69,7 +86,7 @@ impl Device for Cpu {
     }
 
     fn cache(&self, kv_type: KvType, layers: &[KvShape]) -> Cache {
-        Cache::new(KvCache::new(kv_type, layers))
+        Cache::new(CpuCache { pages: KvCache::new(kv_type, layers), states: Default::default() })
     }
 
     fn upload(&self, values: Vec<f32>) -> Result<Buffer, DeviceError> {
@@ -107,9 +124,13 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError> {
-        let logits = logits.get::<Vec<f32>>();
-        let rows = draws.iter().zip(logits.chunks_exact((logits.len() / draws.len().max(1)).max(1)));
-        Ok(self.kernels.pool().map(rows, |(draw, logits)| sampling::choose(&self.kernels, logits, draw)))
+    fn sample(&self, logits: &Buffer, width: usize, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError> {
+        let row = |row: usize| &logits.get::<Vec<f32>>()[row * width..][..width];
+        Ok(self.kernels.pool().map(draws, |draw| sampling::choose(&self.kernels, row(draw.row), draw)))
+    }
+
+    fn logprobs(&self, logits: &Buffer, width: usize, queries: &[Query]) -> Result<Vec<Option<Logprobs>>, DeviceError> {
+        let row = |row: usize| &logits.get::<Vec<f32>>()[row * width..][..width];
+        Ok(self.kernels.pool().map(queries, |query| sampling::logprobs(&self.kernels, row(query.row), query)))
     }
 }

@@ -17,23 +17,40 @@ fn random_graph(rng: &mut Rng, formats: &[Format], stray_reads: bool) -> Graph {
     };
     let linear = |graph: &mut GraphBuilder, rng: &mut Rng, x| {
         let weight = weight(graph, rng, matrix);
-        graph.linear(x, weight)
+        graph.linear(x, weight, None)
     };
-    let rotaries = [0.3, 0.7].map(|base: f32| Rotary { frequencies: (0..4).map(|i| base.powi(i)).collect() });
+    let rotaries = [(0.3f32, Pairing::Neighbours), (0.7, Pairing::Halves)].map(|(base, pairing)| Rotary {
+        head_dim: 8,
+        pairing,
+        frequencies: (0..4).map(|i| base.powi(i)).collect(),
+        beyond: None,
+        magnitude: 1.0,
+    });
     let table = weight(&mut graph, rng, matrix);
-    let (mut x, mut taps) = (graph.embed(table), Vec::new());
+    let (mut x, mut taps) = (graph.embed(table, Index::Token, Space::Tokens), Vec::new());
     for _ in 0..2 {
         let gain = weight(&mut graph, rng, Shape::Vector(WIDTH));
-        let normed = graph.norm(x, gain, 1e-5);
+        let norm = Norm {
+            group: WIDTH,
+            is_centered: rng.bool(),
+            epsilon: 1e-5,
+            gain: Some(gain),
+            bias: rng.bool().then_some(gain),
+        };
+        let normed = graph.norm(x, norm);
         let [q, k, v] = [(); 3].map(|()| linear(&mut graph, rng, normed));
         let turned_q = graph.rotary(q, &rotaries[usize::from(stray_reads && rng.u8(..5) == 0)]);
         let turned_k = graph.rotary(k, &rotaries[0]);
-        let mixed = graph.attention(turned_q, turned_k, v, 8);
+        let layer = graph.cache_layer(KvShape { heads: 4, head_dim: 8 });
+        graph.cache_write(layer, turned_k, v);
+        let reach = Reach::Earlier { window: rng.bool().then_some(9) };
+        let mixed = graph.attention(turned_q, Attention { layer, scale: 0.35, reach, bias: None });
         let projected = linear(&mut graph, rng, mixed);
         let sum = graph.add(x, projected);
-        let renormed = graph.norm(sum, gain, 1e-5);
+        let renormed = graph.norm(sum, norm);
         let [gate, up] = [(); 2].map(|()| linear(&mut graph, rng, renormed));
-        let activated = graph.silu(gate);
+        let activated =
+            graph.activation(gate, [Activation::Silu, Activation::Gelu, Activation::GeluTanh][rng.usize(..3)]);
         let gated = graph.multiply(activated, up);
         let down = linear(&mut graph, rng, gated);
         x = graph.add(sum, down);

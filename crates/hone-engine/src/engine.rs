@@ -5,16 +5,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
 use hone_graph::{Device, Plan};
-use hone_models::{Checkpoint, Codec};
+use hone_models::{Checkpoint, Codec, Generation, Task};
 
 use crate::{
-    DraftModel, Error, Event, Limits, Listener, LoadOptions, MemoryPlan, Model, Request, Result, Scheduler, Speculation,
+    DraftModel, Error, Event, Grammars, Limits, Listener, LoadOptions, MemoryPlan, Model, Request, Result, Scheduler,
+    Speculation,
 };
 
 /// What an unfinished request holds beside its tokens and stop strings, its connection included.
 const BYTES_PER_REQUEST: usize = 48_000;
 
-type Submission = (Request, Box<dyn Listener>);
+/// The parser of a constrained reply, which grows with its grammar.
+const BYTES_PER_GRAMMAR: usize = 400_000;
+
+type Submission = (Request, Vec<Box<dyn Listener>>);
 
 #[derive(Clone, Copy, Debug)]
 pub struct EngineOptions {
@@ -52,6 +56,7 @@ impl EngineOptions {
         draft: Option<&Checkpoint>,
         device: &dyn Device,
     ) -> Result<(Limits, MemoryPlan)> {
+        model.require(&[Task::Generate], "generate text")?;
         if let Some(asked) = self.context.filter(|&asked| asked > model.context) {
             return Err(Error::ContextBeyondModel { asked, trained: model.context });
         }
@@ -62,12 +67,15 @@ impl EngineOptions {
         let step_tokens = Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING);
         let context = self.context.unwrap_or(model.context);
         let plans: Vec<_> = graphs().map(plan).collect();
-        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, step_tokens, context, self.max_memory)?;
+        // An encoder reads its source at once, however long it is.
+        let most_rows = step_tokens + if model.graph.has_source() { context } else { 0 };
+        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, most_rows, context, self.max_memory)?;
         if let Some(asked) = self.context.filter(|&asked| asked > memory.kv_tokens()) {
             return Err(Error::ContextBeyondMemory { asked, fits: memory.kv_tokens(), limit: memory.limit });
         }
         let Self { prompt_tokens_beside_streams, shares_prefixes, .. } = *self;
-        let limits = Limits::new(context, model.vocabulary(), memory.kv_pages);
+        let limits = Limits::new(context, model.vocabulary(), memory.kv_pages).for_graph(&model.graph);
+        let limits = if memory.states > 0 { limits.with_states(memory.states) } else { limits };
         Ok((Limits { step_tokens, prompt_tokens_beside_streams, shares_prefixes, ..limits }, memory))
     }
 }
@@ -76,6 +84,8 @@ impl EngineOptions {
 pub struct Engine {
     submissions: mpsc::Sender<Submission>,
     codec: Arc<Codec>,
+    generation: Generation,
+    grammars: Grammars,
     limits: Limits,
     memory: MemoryPlan,
     queued_bytes: Arc<AtomicUsize>,
@@ -107,11 +117,30 @@ impl Engine {
         let (submissions, received) = mpsc::channel();
         let thread = std::thread::Builder::new().name("hone-engine".into()).spawn(move || work(scheduler, received));
         thread.map_err(|error| Error::Engine(format!("its thread could not start: {error}")))?;
-        Ok(Self { submissions, codec: checkpoint.codec, limits, memory, queued_bytes: Arc::default() })
+        let (generation, grammars) =
+            (checkpoint.generation, Grammars::new(Arc::clone(&checkpoint.codec), limits.vocabulary));
+        Ok(Self {
+            submissions,
+            codec: checkpoint.codec,
+            generation,
+            grammars,
+            limits,
+            memory,
+            queued_bytes: Arc::default(),
+        })
     }
 
     pub fn codec(&self) -> &Codec {
         &self.codec
+    }
+
+    /// The model's own sampling settings.
+    pub fn generation(&self) -> &Generation {
+        &self.generation
+    }
+
+    pub fn grammars(&self) -> &Grammars {
+        &self.grammars
     }
 
     pub fn limits(&self) -> Limits {
@@ -124,15 +153,21 @@ impl Engine {
 
     /// Refuses the request at once, or queues it.
     pub fn submit(&self, request: Request, listener: impl Listener + 'static) -> Result<()> {
-        self.limits.check(&request)?;
-        let bytes =
-            BYTES_PER_REQUEST + size_of_val(&request.prompt[..]) + request.stop.iter().map(String::len).sum::<usize>();
-        let queued = Queued { listener, bytes, total: Arc::clone(&self.queued_bytes) };
-        let before = queued.total.fetch_add(bytes, Ordering::Relaxed);
-        if before > 0 && (before + bytes) as u64 > self.memory.queue() {
+        self.submit_many(request, vec![listener])
+    }
+
+    /// The same for a reply to each listener, from one reading of the prompt.
+    pub fn submit_many(&self, request: Request, listeners: Vec<impl Listener + 'static>) -> Result<()> {
+        self.limits.check(&request, listeners.len())?;
+        let texts = size_of_val(&request.prompt[..]) + request.stop.iter().map(String::len).sum::<usize>();
+        let bytes = BYTES_PER_REQUEST + texts + request.grammar.as_ref().map_or(0, |_| BYTES_PER_GRAMMAR);
+        let before = self.queued_bytes.fetch_add(bytes * listeners.len(), Ordering::Relaxed);
+        let queued = |listener| Box::new(Queued { listener, bytes, total: Arc::clone(&self.queued_bytes) }) as _;
+        let listeners: Vec<_> = listeners.into_iter().map(queued).collect();
+        if before > 0 && (before + bytes * listeners.len()) as u64 > self.memory.queue() {
             return Err(Error::QueueFull);
         }
-        self.submissions.send((request, Box::new(queued))).map_err(|_| Error::Engine("its thread has ended".into()))
+        self.submissions.send((request, listeners)).map_err(|_| Error::Engine("its thread has ended".into()))
     }
 }
 
@@ -160,10 +195,10 @@ impl<L> Drop for Queued<L> {
 }
 
 fn work(mut scheduler: Scheduler, received: mpsc::Receiver<Submission>) {
-    while let Ok((request, listener)) = received.recv() {
-        scheduler.enqueue(request, listener);
+    while let Ok((request, listeners)) = received.recv() {
+        scheduler.enqueue(request, listeners);
         while !scheduler.is_idle() {
-            received.try_iter().for_each(|(request, listener)| scheduler.enqueue(request, listener));
+            received.try_iter().for_each(|(request, listeners)| scheduler.enqueue(request, listeners));
             if catch_unwind(AssertUnwindSafe(|| scheduler.step())).is_err() {
                 scheduler.fail_running(&Error::Engine("a step panicked, which is a bug in hone".into()));
             }

@@ -1,6 +1,8 @@
 //! Passes a text through a model one stage at a time, so that only one stage's weights need be in memory.
 
-use hone_graph::{Batch, Buffer, PAGE_TOKENS};
+use std::collections::HashMap;
+
+use hone_graph::{Batch, Buffer, Graph, PAGE_TOKENS, Stage, ValueId};
 
 use crate::{Model, Result};
 
@@ -19,25 +21,38 @@ impl Window {
     }
 }
 
-/// Windows, each with its hidden state after the stages so far.
-pub struct Layerwise {
+/// Windows, each with the values that later stages need: its hidden state, and in some models more.
+pub struct Layerwise<'a> {
+    graph: &'a Graph,
     batches: Vec<Batch>,
-    hidden: Vec<Option<Buffer>>,
+    values: Vec<HashMap<ValueId, Buffer>>,
+    /// The last stage that a window passed, and what is carried after it.
+    carried: Option<(Stage, Vec<ValueId>)>,
 }
 
-impl Layerwise {
-    pub fn new(windows: &[Window]) -> Self {
+impl<'a> Layerwise<'a> {
+    /// The stages that it is given must be those of `graph`, in any formats.
+    pub fn new(graph: &'a Graph, windows: &[Window]) -> Self {
         let batch = |window: &Window| {
             let mut batch = Batch::default();
             batch.push(&window.tokens, 0, (0..window.tokens.len().div_ceil(PAGE_TOKENS) as u32).collect(), 0);
             batch.outputs.extend(window.scored_from - 1..window.tokens.len() - 1);
             batch
         };
-        Self { batches: windows.iter().map(batch).collect(), hidden: windows.iter().map(|_| None).collect() }
+        Self {
+            graph,
+            batches: windows.iter().map(batch).collect(),
+            values: windows.iter().map(|_| HashMap::new()).collect(),
+            carried: None,
+        }
     }
 
     pub fn windows(&self) -> std::ops::Range<usize> {
         0..self.batches.len()
+    }
+
+    pub fn len_of(&self, window: usize) -> usize {
+        self.batches[window].tokens.len()
     }
 
     pub fn tokens(&self) -> usize {
@@ -45,25 +60,46 @@ impl Layerwise {
     }
 
     /// The outputs of `stage` for one window, whose state stays as it was.
-    pub fn peek<'a>(&self, stage: &'a mut Model, window: usize) -> Result<&'a mut [Buffer]> {
-        stage.run(&self.batches[window], &self.hidden[window].iter().collect::<Vec<_>>())
+    pub fn peek<'m>(&self, stage: &'m mut Model, window: usize) -> Result<&'m mut [Buffer]> {
+        let inputs: Vec<_> = stage.plan().graph.inputs.iter().map(|id| &self.values[window][id]).collect();
+        stage.run(&self.batches[window], &inputs)
     }
 
-    /// Makes the first output of `stage` the window's state, and gives its other outputs.
-    pub fn advance<'a>(&mut self, stage: &'a mut Model, window: usize) -> Result<&'a [Buffer]> {
-        let empty = stage.device().zeros(0)?;
+    /// Passes the window through `stage`, and gives the outputs that were added to that stage's own.
+    pub fn advance<'m>(&mut self, stage: &'m mut Model, window: usize) -> Result<&'m [Buffer]> {
+        let (device, graph) = (std::sync::Arc::clone(stage.device()), &stage.plan().graph);
+        let carried = self.carry_after(graph.nodes[0].stage);
+        let own: Vec<_> = graph.outputs.iter().copied().take_while(|id| carried.contains(id)).collect();
         let outputs = self.peek(stage, window)?;
-        self.hidden[window] = Some(std::mem::replace(&mut outputs[0], empty));
-        Ok(&outputs[1..])
+        self.values[window].retain(|id, _| carried.contains(id));
+        for (&id, output) in own.iter().zip(outputs.iter_mut()) {
+            self.values[window].insert(id, std::mem::replace(output, device.zeros(0)?));
+        }
+        Ok(&outputs[own.len()..])
     }
 
+    fn carry_after(&mut self, stage: Stage) -> Vec<ValueId> {
+        self.carried.take_if(|(known, _)| *known != stage);
+        self.carried.get_or_insert_with(|| (stage, self.graph.carried_after(stage))).1.clone()
+    }
+
+    /// All that a window carries, in a fixed order.
+    pub fn states(&self, window: usize) -> impl Iterator<Item = &Buffer> {
+        self.carried.iter().flat_map(|(_, carried)| carried).map(move |id| &self.values[window][id])
+    }
+
+    /// The hidden state after a block.
     pub fn state(&self, window: usize) -> &Buffer {
-        self.hidden[window].as_ref().expect("the window has passed a stage")
+        self.states(window).next().expect("the window has passed a stage")
     }
 
-    /// Sets the state of each window in turn, from its number of tokens.
-    pub fn restore(&mut self, mut state: impl FnMut(usize) -> Result<Buffer>) -> Result<()> {
-        self.hidden = self.batches.iter().map(|batch| state(batch.tokens.len()).map(Some)).collect::<Result<_>>()?;
+    /// Sets the states after `stage` in that order, window by window, each from its number of floats.
+    pub fn restore(&mut self, stage: Stage, mut state: impl FnMut(usize) -> Result<Buffer>) -> Result<()> {
+        let carried = self.carry_after(stage);
+        for (batch, values) in self.batches.iter().zip(&mut self.values) {
+            let restored = carried.iter().map(|&id| Ok((id, state(batch.tokens.len() * self.graph.value(id).width)?)));
+            *values = restored.collect::<Result<_>>()?;
+        }
         Ok(())
     }
 }

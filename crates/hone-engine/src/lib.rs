@@ -1,23 +1,34 @@
 //! Models loaded on a device, and the scheduler that generates text with them.
 
+mod beams;
+mod constraint;
+mod encoder;
 mod engine;
 mod layerwise;
 mod limits;
+mod memory;
 mod model;
 mod pages;
 mod request;
 mod scheduler;
 mod sequence;
 mod speculation;
+mod states;
+mod steering;
+mod step;
 mod stop;
+mod voice;
 
 use hone_io::bytes_text;
 
+pub use constraint::{Constraint, Grammar, Grammars};
+pub use encoder::{Encoder, Entity, cosine, entities};
 pub use engine::{Engine, EngineOptions};
 pub use layerwise::{Layerwise, Window};
-pub use limits::{Limits, MemoryPlan};
+pub use limits::Limits;
+pub use memory::MemoryPlan;
 pub use model::{LoadOptions, Model};
-pub use request::{Event, Finish, Listener, Request, RequestError, Savings};
+pub use request::{Beams, Event, Finish, Listener, Penalties, Request, RequestError, Savings};
 pub use scheduler::Scheduler;
 pub use speculation::{DraftModel, Speculation};
 
@@ -48,6 +59,8 @@ pub enum Error {
     ContextBeyondMemory { asked: usize, fits: usize, limit: u64 },
     #[error("{draft} cannot draft for {target}: their tokenizers differ at token {id}; use a model of the same family")]
     DraftVocabulary { draft: String, target: String, id: u32 },
+    #[error("the constraint could not be followed: {0}")]
+    Constraint(String),
     #[error("too many requests are waiting; try again when some have finished")]
     QueueFull,
     #[error("the engine failed: {0}")]

@@ -1,13 +1,9 @@
-//! What a scheduler takes on at once, and the memory arithmetic behind it.
+//! What a scheduler takes on at once.
 
-use hone_graph::{PAGE_TOKENS, Plan};
-use hone_io::{bytes_text, machine};
-use hone_models::Codec;
+use hone_graph::{Graph, PAGE_TOKENS};
+use hone_io::machine;
 
-use crate::{Error, Model, Request, RequestError, Result};
-
-/// Requests that are being read or are waiting get a quarter of the memory beside the model, within these bounds.
-const BYTES_FOR_REQUESTS: (u64, u64) = (12_000_000, 96_000_000);
+use crate::{Model, Request, RequestError};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -23,6 +19,12 @@ pub struct Limits {
     pub kv_pages: usize,
     /// Whether pages are kept, and shared, for requests that start with the same tokens.
     pub shares_prefixes: bool,
+    /// The most guesses in a step, and the most recurrent states kept for prefixes. Each takes a state's memory.
+    pub guesses: usize,
+    pub snapshots: usize,
+    /// These follow from the model's graph.
+    pub has_source: bool,
+    pub long_beyond: Option<usize>,
 }
 
 impl Limits {
@@ -39,14 +41,57 @@ impl Limits {
             running: Self::RUNNING,
             kv_pages,
             shares_prefixes: true,
+            guesses: Self::RUNNING,
+            snapshots: Self::RUNNING,
+            has_source: false,
+            long_beyond: None,
         }
     }
 
-    /// Lets the cache have half of the memory that is still free, and shortens the context if that is too little.
+    pub(crate) fn for_graph(self, graph: &Graph) -> Self {
+        Self { has_source: graph.has_source(), long_beyond: graph.long_beyond(), ..self }
+    }
+
+    /// Divides room for so many recurrent states. A running request may hold two in a step.
+    pub fn with_states(self, states: usize) -> Self {
+        let running = (states / 4).clamp(1, self.running);
+        let spare = states.saturating_sub(2 * running);
+        let guesses = self.guesses.min(spare / 2);
+        Self { running, guesses, snapshots: spare - guesses, ..self }
+    }
+
+    /// Lets the caches have half of the memory that is still free, and shortens the context if that is too little.
     pub fn for_model(model: &Model, context: usize) -> Self {
         let budget = machine::available_memory().map_or(usize::MAX, |bytes| (bytes / 2) as usize);
-        let kv_pages = (budget / (model.kv_bytes_per_token() * PAGE_TOKENS)).clamp(1, u32::MAX as usize);
-        Self::new(context, model.vocabulary(), kv_pages)
+        let budget = if model.plan().graph.state_bytes() > 0 { budget / 2 } else { budget };
+        let kv_pages = (budget / (model.kv_bytes_per_token() * PAGE_TOKENS).max(1)).clamp(1, u32::MAX as usize);
+        let limits = Self::new(context, model.vocabulary(), kv_pages);
+        budget.checked_div(model.plan().graph.state_bytes()).map_or(limits, |states| limits.with_states(states))
+    }
+
+    /// The most sequences and beams that run together.
+    pub(crate) fn seats(&self) -> usize {
+        self.running.min(self.step_tokens)
+    }
+
+    pub(crate) fn is_long(&self, tokens: usize) -> bool {
+        self.long_beyond.is_some_and(|short| tokens > short)
+    }
+
+    /// The most tokens that a request's sequence may reach. A search cannot give up single beams or read them again,
+    /// so all must fit the cache together, and stay on one side of a change of frequencies.
+    pub(crate) fn longest(&self, request: &Request) -> usize {
+        let (Some(beams), prompt) = (request.beams, self.prompt_len(request)) else { return self.context };
+        let shared = prompt / PAGE_TOKENS;
+        // While a beam copies a page that it shares, the original is still held.
+        let own = (self.kv_pages.saturating_sub(shared + beams.width.div_ceil(2)) / beams.width).min(self.context);
+        let same_frequencies = self.long_beyond.filter(|&short| prompt <= short).map_or(usize::MAX, |short| short + 1);
+        ((shared + own) * PAGE_TOKENS).min(same_frequencies).min(self.context)
+    }
+
+    /// An encoder-decoder's reply starts from a token of its own.
+    fn prompt_len(&self, request: &Request) -> usize {
+        request.prompt.len() + usize::from(self.has_source)
     }
 
     /// The most rows of logits in a step.
@@ -54,104 +99,34 @@ impl Limits {
         self.running.max(Self::RUNNING).min(self.step_tokens)
     }
 
-    pub fn check(&self, request: &Request) -> Result<(), RequestError> {
-        let Self { context, vocabulary, .. } = *self;
-        let prompt = request.prompt.len();
-        request.check_settings()?;
+    /// Whether a request for so many replies can be run.
+    pub fn check(&self, request: &Request, replies: usize) -> Result<(), RequestError> {
+        request.check_settings(replies)?;
+        let (vocabulary, prompt, context) = (self.vocabulary, self.prompt_len(request), self.context);
+        let refuse = |name, rule: String| Err(RequestError::Setting { name, rule });
         if let Some(&id) = request.prompt.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(RequestError::UnknownToken { id, vocabulary });
         }
         match request.max_tokens {
-            _ if prompt == 0 => Err(RequestError::EmptyPrompt),
-            _ if prompt >= context => Err(RequestError::PromptTooLong { prompt, context }),
+            _ if request.prompt.is_empty() => Err(RequestError::EmptyPrompt),
+            _ if prompt + usize::from(request.max_tokens != Some(0)) > context => {
+                Err(RequestError::PromptTooLong { prompt, context })
+            }
             Some(reply) if reply > context - prompt => Err(RequestError::ReplyTooLong { prompt, reply, context }),
+            _ if request.logit_bias.iter().any(|&(id, _)| id as usize >= vocabulary) => {
+                refuse("logit_bias", format!("for token ids below {vocabulary}"))
+            }
+            _ if self.has_source && request.prompt_logprobs.is_some() => {
+                refuse("prompt_logprobs", "left out for an encoder-decoder, which does not predict its prompt".into())
+            }
+            _ if request.beams.is_some_and(|beams| beams.width > self.seats()) => {
+                refuse("num_beams", format!("at most {}, which is all that memory holds", self.seats()))
+            }
+            reply if prompt + reply.unwrap_or(1) > self.longest(request) => {
+                let most = self.longest(request).saturating_sub(prompt);
+                refuse("max_tokens", format!("at most {most} for a beam search with this prompt and width"))
+            }
             _ => Ok(()),
         }
-    }
-}
-
-/// How the process's memory is divided, in bytes. It is worked out before a weight is read.
-#[derive(Clone, Copy, Debug)]
-pub struct MemoryPlan {
-    pub limit: u64,
-    pub weights: u64,
-    /// The tokenizer, the buffers of a full step, and `requests`.
-    pub working: u64,
-    requests: u64,
-    pub kv_page_bytes: u64,
-    pub kv_pages: usize,
-}
-
-impl MemoryPlan {
-    /// `plans` are the model's and its draft model's, which between them take `kv_bytes_per_token`.
-    pub(crate) fn new(
-        plans: &[Plan],
-        kv_bytes_per_token: usize,
-        step_tokens: usize,
-        context: usize,
-        asked: Option<u64>,
-    ) -> Result<Self> {
-        // Huge pages round each mapping up.
-        let resident = |bytes: u64| bytes + bytes / 32;
-        let step_bytes = |plan: &Plan| {
-            let logits = Limits::RUNNING * plan.graph.value(plan.graph.outputs[0]).row_bytes();
-            // The device may keep a product's input in a second form.
-            (plan.scratch_bytes(step_tokens, Limits::RUNNING) * 3 / 2 + logits) as u64
-        };
-        let memory = machine::Memory::now();
-        let weights = plans.iter().map(|plan| plan.graph.weight_bytes()).sum();
-        let buffers = memory.resident + plans.iter().map(step_bytes).sum::<u64>();
-        let (fixed, kv_page_bytes) = (resident(weights) + buffers, (kv_bytes_per_token * PAGE_TOKENS) as u64);
-
-        // A cgroup's memory is this process's to use, but the machine's is shared with other programs.
-        let [machine, cgroup] = [memory.machine, memory.cgroup].map(|free| free.map(|free| free + memory.resident));
-        let most = machine.into_iter().chain(cgroup.map(|limit| limit - limit / 20)).min().unwrap_or(u64::MAX);
-        let limit = asked.or(machine.map(|free| fixed.midpoint(free))).unwrap_or(most).min(most);
-        if asked.is_some_and(|asked| asked > most) {
-            tracing::warn!("only {} of memory is available, so that is the limit", bytes_text(most));
-        }
-        let requests = (limit.saturating_sub(fixed) / 4).clamp(BYTES_FOR_REQUESTS.0, BYTES_FOR_REQUESTS.1);
-        // The longest prompt, and so the memory to tokenize it, grows with the cache until that holds the context.
-        let working =
-            |pages: u64| buffers + requests + Codec::encoding_bytes(context.min(pages as usize * PAGE_TOKENS)) as u64;
-        let total = |pages: u64| {
-            resident(weights) + working(pages) + pages.saturating_mul(resident(kv_page_bytes)).min(1 << 62)
-        };
-        let kv_pages =
-            (0..32).rev().fold(0, |pages, bit| if total(pages | 1 << bit) <= limit { pages | 1 << bit } else { pages });
-        let needed = total(1);
-        match asked {
-            _ if kv_pages > 0 => Ok(Self {
-                limit,
-                weights,
-                working: working(kv_pages),
-                requests,
-                kv_page_bytes,
-                kv_pages: kv_pages as usize,
-            }),
-            Some(limit) if limit < needed => Err(Error::MemoryLimit { needed, limit }),
-            _ => {
-                let remedy = "use a smaller or a quantized model";
-                Err(hone_io::Error::Memory { what: "the model", needed, free: most, remedy }.into())
-            }
-        }
-    }
-
-    /// For requests that are unfinished.
-    pub(crate) fn queue(&self) -> u64 {
-        self.requests / 2
-    }
-
-    /// For the text of requests that are being read, which takes up to three times this as it grows and is parsed.
-    pub fn request_bodies(&self) -> u64 {
-        self.requests / 6
-    }
-
-    pub fn kv_tokens(&self) -> usize {
-        self.kv_pages.saturating_mul(PAGE_TOKENS)
-    }
-
-    pub fn kv_bytes(&self) -> u64 {
-        self.kv_page_bytes * self.kv_pages as u64
     }
 }

@@ -6,9 +6,11 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use hone_graph::{Batch, Buffer, Cache, Device, DeviceError, Fusion, Graph, KvType, Plan, Program, Weight, WeightInfo};
+use hone_graph::{
+    Batch, Buffer, Cache, Device, DeviceError, Fusion, Graph, KvType, Plan, Program, Shape, Weight, WeightInfo,
+};
 use hone_io::machine;
-use hone_models::Checkpoint;
+use hone_models::{Checkpoint, Tensors};
 
 use crate::{Error, Result};
 
@@ -29,25 +31,42 @@ pub struct Model {
 
 impl Model {
     pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>, options: LoadOptions) -> Result<Self> {
-        Self::with_weights(checkpoint.graph.clone(), device, options, |weight| {
-            // The device only passes a failure on, so its type is kept here.
-            let failure = OnceLock::new();
-            let loaded = device.weight_from(weight, &|rows| {
-                let bytes = checkpoint.tensors.read_rows(&weight.name, rows);
-                bytes.map(Cow::from).map_err(|error| DeviceError(failure.get_or_init(|| error).to_string()))
-            });
-            loaded.map_err(|error| failure.into_inner().map_or(error.into(), Error::from))
+        Self::load_changed(checkpoint.graph.clone(), &checkpoint.tensors, device, options, |_| Ok(None))
+    }
+
+    /// Loads any graph, such as one stage of a model. `changed` gives the bytes of a weight that is not to be taken
+    /// from `tensors` as it is.
+    pub fn load_changed(
+        graph: Graph,
+        tensors: &Tensors,
+        device: &Arc<dyn Device>,
+        options: LoadOptions,
+        mut changed: impl FnMut(&WeightInfo) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Self> {
+        Self::with_weights(graph, device, options, |weight| match (changed(weight)?, weight.shape) {
+            (Some(bytes), Shape::Mapped { .. }) => Ok(device.mapped_weight(Arc::new(bytes))?),
+            (Some(bytes), _) => Ok(device.weight(weight, &bytes)?),
+            (None, Shape::Mapped { .. }) => Ok(device.mapped_weight(tensors.map(&weight.name)?)?),
+            (None, _) => {
+                // The device only passes a failure on, so its type is kept here.
+                let failure = OnceLock::new();
+                let loaded = device.weight_from(weight, &|rows| {
+                    let bytes = tensors.read_rows(&weight.name, rows);
+                    bytes.map(Cow::from).map_err(|error| DeviceError(failure.get_or_init(|| error).to_string()))
+                });
+                loaded.map_err(|error| failure.into_inner().map_or(error.into(), Error::from))
+            }
         })
     }
 
-    /// Loads any graph, such as one stage of a model. `read` gives a weight's bytes in the graph's format for it.
+    /// The same, with `read` giving every weight's bytes in the graph's format for it.
     pub fn from_graph(
         graph: Graph,
         device: &Arc<dyn Device>,
         options: LoadOptions,
         mut read: impl FnMut(&WeightInfo) -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        Self::with_weights(graph, device, options, |weight| Ok(device.weight(weight, &read(weight)?)?))
+        Self::load_changed(graph, &Tensors::default(), device, options, |weight| read(weight).map(Some))
     }
 
     fn with_weights(
@@ -56,7 +75,7 @@ impl Model {
         options: LoadOptions,
         mut load: impl FnMut(&WeightInfo) -> Result<Weight>,
     ) -> Result<Self> {
-        machine::require_memory("the model", graph.weight_bytes(), "use a smaller or a quantized model")?;
+        machine::require_memory("the model", graph.resident_bytes(), "use a smaller or a quantized model")?;
         // A weight may be in memory twice while it is repacked, so the largest go first, when little else is there.
         let mut order: Vec<_> = graph.weights.iter().enumerate().collect();
         order.sort_by_key(|(_, weight)| Reverse(weight.bytes()));
@@ -106,6 +125,16 @@ impl Model {
     pub fn run(&mut self, batch: &Batch, inputs: &[&Buffer]) -> Result<&mut [Buffer]> {
         self.program.run(batch, &mut self.cache, inputs, &mut self.outputs)?;
         Ok(&mut self.outputs)
+    }
+
+    /// Runs one batch of a whole model, and lends its output out.
+    pub(crate) fn run_for_output(&mut self, batch: &Batch) -> Result<Buffer> {
+        let empty = self.device.zeros(0)?;
+        Ok(std::mem::replace(&mut self.run(batch, &[])?[0], empty))
+    }
+
+    pub(crate) fn recycle(&mut self, output: Buffer) {
+        self.outputs[0] = output;
     }
 
     /// Runs one batch of a whole model, and says when each node of its plan ran.

@@ -1,11 +1,16 @@
 //! What can be asked of the engine, and what it answers.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
-use hone_graph::Sampling;
+use hone_graph::{Logprobs, Sampling};
+use hone_models::Generation;
+
+use crate::Grammar;
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_BIASES: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -13,6 +18,17 @@ pub struct Request {
     /// Without it, generation may fill the context.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
+    pub penalties: Penalties,
+    /// Added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// What the reply must match.
+    pub grammar: Option<Grammar>,
+    /// Searches for the likeliest replies, in place of `sampling`.
+    pub beams: Option<Beams>,
+    /// Asks for each reply token's log-probability, and for this many of its likeliest rivals'.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens after the first.
+    pub prompt_logprobs: Option<usize>,
     /// Generation ends before the first of these strings.
     pub stop: Vec<String>,
     /// Whether to go on past the model's stop tokens.
@@ -21,21 +37,104 @@ pub struct Request {
     pub is_new_text: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalties {
+    /// Divides the positive logits of tokens in the prompt or the reply, and multiplies the negative ones.
+    pub repetition: f32,
+    /// Taken off the logit of each token in the reply: once, and for each time that it came.
+    pub presence: f32,
+    pub frequency: f32,
+}
+
+impl Penalties {
+    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Beams {
+    pub width: usize,
+    /// A reply's log-probability is divided by its length to this power.
+    pub length_penalty: f32,
+}
+
+impl Beams {
+    pub const MOST: usize = 32;
+}
+
 impl Request {
+    /// The most replies to one request.
+    pub const MOST_REPLIES: usize = 128;
+
     pub fn new(prompt: Vec<u32>, sampling: Sampling) -> Self {
-        Self { prompt, max_tokens: None, sampling, stop: Vec::new(), ignore_eos: false, is_new_text: false }
+        let (max_tokens, logit_bias, grammar, beams, logprobs, prompt_logprobs, stop, ignore_eos, is_new_text) =
+            Default::default();
+        let penalties = Penalties::NONE;
+        Self {
+            prompt,
+            max_tokens,
+            sampling,
+            penalties,
+            logit_bias,
+            grammar,
+            beams,
+            logprobs,
+            prompt_logprobs,
+            stop,
+            ignore_eos,
+            is_new_text,
+        }
     }
 
-    /// The checks that need no model.
-    pub fn check_settings(&self) -> Result<(), RequestError> {
-        let Sampling { temperature, top_p, .. } = self.sampling;
+    /// Takes the model's own settings, and from `usual` those that it does not have. Its beams are left to the caller,
+    /// since they exclude so much else.
+    pub fn with_defaults(model: &Generation, usual: Sampling) -> Self {
+        let sampling = Sampling {
+            temperature: model.temperature.unwrap_or(usual.temperature),
+            top_k: model.top_k.unwrap_or(usual.top_k),
+            top_p: model.top_p.unwrap_or(usual.top_p),
+            min_p: model.min_p.unwrap_or(usual.min_p),
+            seed: usual.seed,
+        };
+        let penalties = Penalties { repetition: model.repetition_penalty.unwrap_or(1.0), ..Penalties::NONE };
+        Self { penalties, ..Self::new(Vec::new(), sampling) }
+    }
+
+    /// The checks that need no model, for so many replies.
+    pub fn check_settings(&self, replies: usize) -> Result<(), RequestError> {
+        let (Sampling { temperature, top_p, min_p, .. }, Penalties { repetition, presence, frequency }) =
+            (self.sampling, self.penalties);
         let stops_fit = self.stop.len() <= MAX_STOP_STRINGS
             && self.stop.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len()));
+        let biases_fit =
+            self.logit_bias.len() <= MAX_BIASES && self.logit_bias.iter().all(|(_, bias)| bias.abs() <= 100.0);
+        let Beams { width, length_penalty } = self.beams.unwrap_or(Beams { width: Beams::MOST, length_penalty: 1.0 });
+        let (is_search, top) = (self.beams.is_some(), format!("at most {MAX_TOP_LOGPROBS}"));
         for (holds, name, rule) in [
             (temperature >= 0.0 && temperature.is_finite(), "temperature", "zero or more".to_owned()),
             ((0.0..=1.0).contains(&top_p), "top_p", "from 0 to 1".to_owned()),
-            (self.max_tokens != Some(0), "max_tokens", "at least 1".to_owned()),
+            ((0.0..=1.0).contains(&min_p), "min_p", "from 0 to 1".to_owned()),
+            ((1e-3..=1e3).contains(&repetition), "repetition_penalty", "from 0.001 to 1000".to_owned()),
+            (presence.abs() <= 2.0, "presence_penalty", "from -2 to 2".to_owned()),
+            (frequency.abs() <= 2.0, "frequency_penalty", "from -2 to 2".to_owned()),
+            (biases_fit, "logit_bias", format!("at most {MAX_BIASES} numbers from -100 to 100")),
+            (self.logprobs <= Some(MAX_TOP_LOGPROBS), "logprobs", top.clone()),
+            (self.prompt_logprobs <= Some(MAX_TOP_LOGPROBS), "prompt_logprobs", top),
+            (
+                self.max_tokens != Some(0) || (self.prompt_logprobs.is_some() && !is_search),
+                "max_tokens",
+                "at least 1".to_owned(),
+            ),
             (stops_fit, "stop", format!("at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_BYTES} bytes")),
+            ((1..=Self::MOST_REPLIES).contains(&replies), "n", format!("from 1 to {}", Self::MOST_REPLIES)),
+            ((1..=Beams::MOST).contains(&width), "num_beams", format!("from 1 to {}", Beams::MOST)),
+            (!is_search || replies <= width, "n", "no more than the number of beams".to_owned()),
+            (length_penalty.abs() <= 8.0, "length_penalty", "from -8 to 8".to_owned()),
+            (!is_search || self.logprobs.is_none(), "logprobs", "left out in a beam search".to_owned()),
+            (
+                !self.ignore_eos || self.grammar.is_none(),
+                "ignore_eos",
+                "left out when the reply is constrained".to_owned(),
+            ),
         ] {
             if !holds {
                 return Err(RequestError::Setting { name, rule });
@@ -73,15 +172,26 @@ pub struct Savings {
 }
 
 impl Savings {
+    /// Adds another reply to the same prompt.
+    pub fn add_reply(&mut self, other: Self) {
+        self.cached_tokens = self.cached_tokens.max(other.cached_tokens);
+        self.guessed_tokens += other.guessed_tokens;
+        self.accepted_tokens += other.accepted_tokens;
+    }
+
     /// `None` if nothing was guessed.
     pub fn acceptance_rate(&self) -> Option<f64> {
         (self.guessed_tokens > 0).then(|| self.accepted_tokens as f64 / self.guessed_tokens as f64)
     }
 }
 
-/// A request gets its tokens, then exactly one `Finished` or `Failed`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A reply gets its tokens, then exactly one `Finished` or `Failed`.
+#[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// Before anything else, if they were asked for.
+    PromptLogprobs(Arc<[Logprobs]>),
+    /// Before each token, if they were asked for. They are the model's own, without any penalty or constraint.
+    Logprobs(Logprobs),
     /// `text` may be empty, or include earlier tokens' text that was held back.
     Token {
         id: u32,
@@ -121,6 +231,8 @@ pub enum RequestError {
     ReplyTooLong { prompt: usize, reply: usize, context: usize },
     #[error("the prompt has the token id {id}, but the model has only {vocabulary} tokens")]
     UnknownToken { id: u32, vocabulary: usize },
+    #[error("{0}")]
+    Constraint(String),
     #[error("{name} must be {rule}")]
     Setting { name: &'static str, rule: String },
 }

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use hone_graph::{Batch, Draw, PAGE_TOKENS};
+use hone_graph::PAGE_TOKENS;
 use hone_models::Codec;
 
-use crate::pages::PagePool;
+use crate::pages::{PageList, PagePool};
 use crate::sequence::Sequence;
 use crate::speculation::{Decoded, Speculator};
-use crate::{Error, Event, Limits, Listener, Model, Request, RequestError, Result, Speculation};
+use crate::step::{self, Logits, Step};
+use crate::{Error, Limits, Listener, Model, Request, RequestError, Result, Speculation};
 
 /// A request starts when its prompt fits, and takes pages as it grows. When they run out, the newest request gives
 /// its own back and waits; the oldest never does, so every request ends.
@@ -27,25 +28,18 @@ pub struct Scheduler {
     preemptions: usize,
 }
 
-/// A batch, with the draws for its outputs and the running sequences that they belong to.
-#[derive(Default)]
-struct Step {
-    batch: Batch,
-    draws: Vec<Draw>,
-    drawing: Vec<usize>,
-}
-
 impl Scheduler {
     pub fn new(model: Model, codec: Arc<Codec>, limits: Limits, speculation: Speculation) -> Self {
+        let limits = limits.for_graph(&model.plan().graph);
         assert!(limits.context.div_ceil(PAGE_TOKENS) <= limits.kv_pages);
         assert!(limits.running.min(limits.step_tokens).min(limits.prompt_tokens_beside_streams) > 0);
         Self {
+            pages: PagePool::new(limits, &model.plan().graph, model.kv_type()),
             model,
             codec,
             limits,
             waiting: VecDeque::new(),
             running: Vec::new(),
-            pages: PagePool::new(limits.kv_pages, limits.shares_prefixes),
             speculator: Speculator::new(speculation, limits),
             favours_short_prompts: false,
             preemptions: 0,
@@ -74,25 +68,37 @@ impl Scheduler {
         self.preemptions
     }
 
+    /// The most recurrent states that have been held at once.
+    pub fn peak_states(&self) -> usize {
+        self.pages.peak_states()
+    }
+
     pub fn submit(&mut self, request: Request, listener: Box<dyn Listener>) -> Result<(), RequestError> {
-        self.limits.check(&request)?;
-        self.enqueue(request, listener);
+        self.submit_many(request, vec![listener])
+    }
+
+    /// A reply for each listener, from one reading of the prompt.
+    pub fn submit_many(&mut self, request: Request, listeners: Vec<Box<dyn Listener>>) -> Result<(), RequestError> {
+        self.limits.check(&request, listeners.len())?;
+        self.enqueue(request, listeners);
         Ok(())
     }
 
     /// Takes a request that [`Limits::check`] has passed.
-    pub(crate) fn enqueue(&mut self, request: Request, listener: Box<dyn Listener>) {
-        self.waiting.push_back(Sequence::new(request, listener, &self.codec, self.limits.context));
+    pub(crate) fn enqueue(&mut self, request: Request, listeners: Vec<Box<dyn Listener>>) {
+        self.waiting.push_back(Sequence::new(request, listeners, &self.codec, &self.limits));
     }
 
     /// Runs one batch. A failure of the device ends the running requests, and the waiting ones go on.
     pub fn step(&mut self) {
         self.release_ended();
+        self.restart_lengthened();
         self.preempt();
         self.admit();
         if let Err(error) = self.run_batch() {
             self.fail_running(&error);
         }
+        self.pages.end_step();
         self.release_ended();
         if self.is_idle() && self.pages.shrink() {
             self.model.clear_cache();
@@ -102,41 +108,54 @@ impl Scheduler {
 
     pub(crate) fn fail_running(&mut self, error: &Error) {
         self.pages.forget_prefixes();
-        for sequence in self.running.iter_mut().filter(|sequence| !sequence.is_done()) {
-            sequence.close(Event::Failed(error.to_string()));
-        }
+        self.running.iter_mut().for_each(|sequence| sequence.fail(error));
     }
 
     fn release_ended(&mut self) {
         self.waiting.retain(|sequence| !sequence.has_ended());
-        for mut ended in self.running.extract_if(.., |sequence| sequence.has_ended()) {
-            self.pages.release(&mut ended.pages);
+        self.running
+            .extract_if(.., |sequence| sequence.has_ended())
+            .for_each(|mut ended| ended.release(&mut self.pages));
+    }
+
+    /// A sequence that has outgrown its rotary frequencies is read again with those for long ones.
+    fn restart_lengthened(&mut self) {
+        for sequence in self.running.iter_mut().filter(|sequence| sequence.beams() == 0) {
+            if self.limits.is_long(sequence.tokens.len()) && !sequence.pages.is_long {
+                sequence.release(&mut self.pages);
+                sequence.pages.is_long = true;
+            }
         }
     }
 
     /// Pages that the running requests need for the tokens that they have.
     fn promised_pages(&self) -> usize {
-        self.running.iter().map(Sequence::missing_pages).sum()
+        self.running.iter().map(|sequence| sequence.missing_pages(&self.pages)).sum()
+    }
+
+    fn free_seats(&self) -> usize {
+        self.limits.seats() - self.running.iter().map(Sequence::seats).sum::<usize>()
     }
 
     fn preempt(&mut self) {
         while self.promised_pages() > self.pages.available()
             && let Some(mut newest) = self.running.pop()
         {
-            self.pages.release(&mut newest.pages);
+            newest.release(&mut self.pages);
             self.waiting.push_front(newest);
             self.preemptions += 1;
         }
     }
 
     fn admit(&mut self) {
-        while self.running.len() < self.limits.running.min(self.limits.step_tokens)
+        while self.waiting.front().is_some_and(|next| next.seats() <= self.free_seats())
             && let Some(mut next) = self.waiting.pop_front()
         {
-            self.pages.adopt(&mut next.pages, &next.tokens);
+            next.pages.is_long = self.limits.is_long(next.tokens.len());
+            next.adopt(&mut self.pages);
             // A spare page for each running request keeps a newcomer from being preempted at once.
-            if self.promised_pages() + next.missing_pages() + self.running.len() > self.pages.available() {
-                self.pages.release(&mut next.pages);
+            if self.promised_pages() + next.missing_pages(&self.pages) + self.running.len() > self.pages.available() {
+                next.release(&mut self.pages);
                 return self.waiting.push_front(next);
             }
             self.running.push(next);
@@ -155,19 +174,17 @@ impl Scheduler {
             self.speculator.guess(&mut self.running, &mut self.pages)?;
         }
         let mut step = Step::default();
-        streams.iter().for_each(|&index| self.add(&mut step, index, 1));
+        streams.iter().for_each(|&index| step.add(index, &mut self.running[index], 1, &mut self.pages));
         self.add_prompts(&mut step, prompts);
+        step.batch.page_copies = self.pages.take_copies();
 
-        let (device, started) = (Arc::clone(self.model.device()), Instant::now());
-        let chosen = device.sample(&self.model.run(&step.batch, &[])?[0], &step.draws)?;
-        let decoded = Decoded { sequences: streams.len(), rows: step.draws.len(), time: started.elapsed() };
-        self.speculator.note_step(only_decodes.then_some(decoded));
-        let mut chosen = &chosen[..];
-        for index in step.drawing {
-            let rows = 1 + self.running[index].guesses.tokens.len();
-            self.settle(index, chosen.split_off(..rows).expect("a row for each draw"));
-        }
-        Ok(())
+        let (device, width, started) = (Arc::clone(self.model.device()), self.model.vocabulary(), Instant::now());
+        let rows = self.model.run_for_output(&step.batch)?;
+        let decoded = Decoded { sequences: streams.len(), rows: step.batch.outputs.len(), time: Default::default() };
+        let settled = self.settle(step, Logits { device: &*device, rows: &rows, width });
+        self.model.recycle(rows);
+        self.speculator.note_step(only_decodes.then_some(Decoded { time: started.elapsed(), ..decoded }));
+        settled
     }
 
     /// Steps go in turn to the oldest prompt and to the shortest, so that neither kind waits for all of the other.
@@ -182,8 +199,9 @@ impl Scheduler {
         self.favours_short_prompts ^= true;
         for index in prompts {
             let sequence = &mut self.running[index];
-            self.pages.adopt(&mut sequence.pages, &sequence.tokens);
-            let mut len = sequence.unread().min(room);
+            sequence.adopt(&mut self.pages);
+            let spare_rows = self.limits.most_outputs().saturating_sub(step.batch.outputs.len());
+            let mut len = sequence.unread().min(room).min(if sequence.scoring.is_some() { spare_rows } else { room });
             room -= len;
             // A chunk that ends with a page leaves no part of one for a request with the same prefix to repeat.
             let overhang = (sequence.pages.filled + len) % PAGE_TOKENS;
@@ -191,48 +209,54 @@ impl Scheduler {
                 len -= overhang;
             }
             if len > 0 {
-                self.add(step, index, len);
+                // An encoder reads its source at once.
+                let whole_source = (sequence.source_len + 1).saturating_sub(sequence.pages.filled);
+                step.add(index, sequence, len.max(whole_source), &mut self.pages);
             }
         }
     }
 
-    /// Adds the next `len` unread tokens of a running sequence, and its guesses.
-    fn add(&mut self, step: &mut Step, index: usize, len: usize) {
-        let sequence = &mut self.running[index];
-        let (start, end) = (sequence.pages.filled, sequence.pages.filled + len);
-        let tokens = [&sequence.tokens[start..end], &sequence.guesses.tokens].concat();
-        let draws = if end == sequence.tokens.len() { 1 + sequence.guesses.tokens.len() } else { 0 };
-        self.pages.grow(&mut sequence.pages, start + tokens.len());
-        step.batch.push(&tokens, start, sequence.pages.ids.clone(), draws);
-        step.draws.extend((0..draws).map(|ahead| sequence.draw(ahead)));
-        step.drawing.extend((draws > 0).then_some(index));
-        sequence.pages.filled = end;
-        self.pages.publish(&mut sequence.pages, &sequence.tokens);
-        if sequence.tokens.len() == sequence.prompt_len {
-            sequence.savings.cached_tokens = sequence.savings.cached_tokens.saturating_sub(len);
-        }
-    }
-
-    /// Takes the model's own choices for as long as they were guessed, and one more. So guesses change no reply.
-    fn settle(&mut self, index: usize, chosen: &[Option<u32>]) {
-        let sequence = &mut self.running[index];
-        let guesses = std::mem::take(&mut sequence.guesses.tokens);
-        let right = guesses.iter().zip(chosen).take_while(|(guess, chosen)| Some(**guess) == **chosen).count();
-        self.speculator.note_verdict(&sequence.guesses, guesses.len(), right);
-        sequence.savings.guessed_tokens += guesses.len();
-        for (row, token) in chosen[..=right].iter().enumerate() {
-            sequence.pages.filled = sequence.tokens.len();
-            sequence.savings.accepted_tokens += usize::from(row < right);
-            match *token {
-                Some(id) => sequence.accept(id, &self.codec),
-                None => sequence.close(Event::Failed(Error::NotFinite.to_string())),
+    fn settle(&mut self, mut step: Step, logits: Logits<'_>) -> Result<()> {
+        step.score_prompts(&mut self.running, logits)?;
+        let (mut rows, mut siblings) = (vec![None; self.running.len()], Vec::new());
+        let mut free_seats = self.free_seats();
+        for &(index, row) in &step.members {
+            let sequence = &mut self.running[index];
+            sequence.savings.guessed_tokens += sequence.guesses.tokens.len();
+            if sequence.guesses.tokens.is_empty() {
+                sequence.commit(&mut self.pages);
             }
-            if sequence.is_done() {
-                break;
+            row.inspect(|_| sequence.end_prompt());
+            match row.filter(|_| !sequence.is_done()) {
+                Some(row) if sequence.search.is_some() => {
+                    step::advance_search(sequence, row, logits, &mut self.pages, &self.codec)?
+                }
+                Some(row) => {
+                    rows[index] = Some(row);
+                    while sequence.voices.len() > 1 {
+                        // A reply that finds no seat takes its first token, and then waits like any request.
+                        let pages = if free_seats > 0 { self.pages.fork(&sequence.pages) } else { PageList::default() };
+                        free_seats = free_seats.saturating_sub(1);
+                        siblings.push((sequence.split_off(pages), row));
+                    }
+                }
+                None => {}
             }
         }
-        let filled = sequence.pages.filled;
-        self.pages.truncate(&mut sequence.pages, filled);
-        self.pages.publish(&mut sequence.pages, &sequence.tokens);
+        let choosing = self.running.iter_mut().zip(rows).filter_map(|(sequence, row)| Some((sequence, row?)));
+        let chosen = step::choose(
+            choosing.chain(siblings.iter_mut().map(|(sibling, row)| (sibling, *row))).collect(),
+            logits,
+            &self.codec,
+        );
+        for (mut sibling, _) in siblings {
+            chosen.as_ref().err().into_iter().for_each(|error| sibling.fail(error));
+            if sibling.pages.ids.is_empty() { self.waiting.push_front(sibling) } else { self.running.push(sibling) }
+        }
+        for sequence in self.running.iter_mut().filter(|sequence| !sequence.guesses.tokens.is_empty()) {
+            self.speculator.note_verdict(&mut sequence.guesses);
+            sequence.commit(&mut self.pages);
+        }
+        chosen
     }
 }

@@ -50,11 +50,11 @@ pub fn compare(
 ) -> Result<Divergence> {
     let load = |checkpoint: &Checkpoint, stage, kv_type| {
         let options = LoadOptions { kv_type, ..LoadOptions::default() };
-        Model::from_graph(checkpoint.graph.stage(stage), device, options, |w| Ok(checkpoint.tensors.read(&w.name)?))
+        Model::load_changed(checkpoint.graph.stage(stage), &checkpoint.tensors, device, options, |_| Ok(None))
     };
     let stages = original.graph.stages();
     progress.begin("Measuring the loss", (stages.len() * windows.len()) as u64);
-    let (mut truth, mut ours) = (Layerwise::new(windows), Layerwise::new(windows));
+    let (mut truth, mut ours) = (Layerwise::new(&original.graph, windows), Layerwise::new(&changed.graph, windows));
     let all_tokens = truth.tokens() as f64;
     let (mut blocks, mut totals) = (Vec::new(), Vec::new());
     for stage in stages {

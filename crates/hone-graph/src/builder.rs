@@ -1,6 +1,9 @@
 //! Writes an unfused graph op by op. A shape mismatch here is a bug in a family, so it panics.
 
-use crate::{Form, Graph, KvShape, Node, Norm, Op, Rotary, Space, Stage, Value, ValueId, WeightId, WeightInfo};
+use crate::{
+    Activation, Attention, DeltaRule, Form, Graph, Index, KvShape, Node, Norm, Op, Pooling, Projection, Rotary, Route,
+    Shape, Slice, Space, Stage, Value, ValueId, WeightId, WeightInfo,
+};
 
 pub struct GraphBuilder {
     graph: Graph,
@@ -24,40 +27,106 @@ impl GraphBuilder {
         WeightId(self.graph.weights.len() - 1)
     }
 
-    pub fn embed(&mut self, table: WeightId) -> ValueId {
+    pub fn width(&self, x: ValueId) -> usize {
+        self.graph.value(x).width
+    }
+
+    pub fn embed(&mut self, table: WeightId, index: Index, space: Space) -> ValueId {
         let width = self.graph.weight(table).shape.columns();
-        self.push(Op::Embed { table }, &[], Value { space: Space::Tokens, form: Form::Float, width })
+        self.push(Op::Embed { table, index }, &[], Value { space, form: Form::Float, width })
     }
 
-    pub fn linear(&mut self, x: ValueId, weight: WeightId) -> ValueId {
-        let (input, shape) = (self.graph.value(x), self.graph.weight(weight).shape);
-        assert_eq!(input.width, shape.columns());
-        self.push(Op::Linear { weights: vec![weight] }, &[x], Value { width: shape.rows(), ..input })
+    pub fn linear(&mut self, x: ValueId, weight: WeightId, bias: Option<WeightId>) -> ValueId {
+        let shape = self.graph.weight(weight).shape;
+        assert_eq!(self.width(x), shape.columns());
+        self.resizing(Op::Linear(vec![Projection { weight, bias }]), &[x], shape.rows())
     }
 
-    pub fn norm(&mut self, x: ValueId, gain: WeightId, epsilon: f32) -> ValueId {
-        assert_eq!(self.graph.value(x).width, self.graph.weight(gain).shape.values());
-        self.elementwise(Op::Norm(Norm { gain, epsilon }), &[x])
+    pub fn norm(&mut self, x: ValueId, norm: Norm) -> ValueId {
+        assert!(self.width(x).is_multiple_of(norm.group));
+        self.elementwise(Op::Norm(norm), &[x])
     }
 
     pub fn rotary(&mut self, x: ValueId, rotary: &Rotary) -> ValueId {
-        assert!(self.graph.value(x).width.is_multiple_of(2 * rotary.frequencies.len()));
+        assert!(self.width(x).is_multiple_of(rotary.head_dim) && 2 * rotary.frequencies.len() <= rotary.head_dim);
         self.elementwise(Op::Rotary(rotary.clone()), &[x])
     }
 
-    /// Caches `keys` and `values` in a new layer, and attends to it.
-    pub fn attention(&mut self, queries: ValueId, keys: ValueId, values: ValueId, head_dim: usize) -> ValueId {
-        let width = self.graph.value(keys).width;
-        assert!(self.graph.value(values).width == width && self.graph.value(queries).width.is_multiple_of(width));
-        let layer = self.graph.cache_layers.len();
-        self.graph.cache_layers.push(KvShape { heads: width / head_dim, head_dim });
-        let (op, stage) = (Op::CacheWrite { layer }, self.stage);
-        self.graph.nodes.push(Node { op, inputs: vec![keys, values], outputs: Vec::new(), stage });
-        self.elementwise(Op::Attention { layer, scale: (head_dim as f32).sqrt().recip() }, &[queries])
+    pub fn cache_layer(&mut self, shape: KvShape) -> usize {
+        self.graph.cache_layers.push(shape);
+        self.graph.cache_layers.len() - 1
     }
 
-    pub fn silu(&mut self, x: ValueId) -> ValueId {
-        self.elementwise(Op::Silu, &[x])
+    pub fn cache_write(&mut self, layer: usize, keys: ValueId, values: ValueId) {
+        let KvShape { heads, head_dim } = self.graph.cache_layers[layer];
+        assert!(self.width(keys) == heads * head_dim && self.width(values) == heads * head_dim);
+        let (op, stage) = (Op::CacheWrite { layer }, self.stage);
+        self.graph.nodes.push(Node { op, inputs: vec![keys, values], outputs: Vec::new(), stage });
+    }
+
+    pub fn attention(&mut self, queries: ValueId, attention: Attention) -> ValueId {
+        let KvShape { heads, head_dim } = self.graph.cache_layers[attention.layer];
+        assert!(self.width(queries).is_multiple_of(heads * head_dim));
+        self.elementwise(Op::Attention(attention), &[queries])
+    }
+
+    pub fn convolution(&mut self, x: ValueId, kernel: WeightId) -> ValueId {
+        let shape = self.graph.weight(kernel).shape;
+        assert_eq!(self.width(x), shape.rows());
+        let state = self.state(shape.rows() * (shape.columns() - 1));
+        self.elementwise(Op::Convolution { kernel, state }, &[x])
+    }
+
+    /// `inputs` are those of [`Op::DeltaRule`].
+    pub fn delta_rule(&mut self, inputs: [ValueId; 3], rule: DeltaRule) -> ValueId {
+        let (width, state) = (rule.value_heads * rule.value_dim, self.state(rule.state_len()));
+        let widths = [2 * rule.key_heads * rule.key_dim + width, rule.value_heads, rule.value_heads];
+        assert_eq!(inputs.map(|id| self.width(id)), widths);
+        self.resizing(Op::DeltaRule { rule, state }, &inputs, width)
+    }
+
+    pub fn route(&mut self, scores: ValueId, route: Route) -> ValueId {
+        assert!(route.chosen <= self.width(scores));
+        self.resizing(Op::Route(route), &[scores], 2 * route.chosen)
+    }
+
+    pub fn expert_linear(&mut self, x: ValueId, route: ValueId, weight: WeightId) -> ValueId {
+        let (shape, chosen) = (self.graph.weight(weight).shape, self.width(route) / 2);
+        let Shape::Stack { rows, columns, .. } = shape else { panic!("experts' weights are a stack") };
+        assert!([columns, chosen * columns].contains(&self.width(x)));
+        self.resizing(Op::ExpertLinear { weight }, &[x, route], chosen * rows)
+    }
+
+    pub fn combine(&mut self, results: ValueId, route: ValueId) -> ValueId {
+        self.resizing(Op::Combine, &[results, route], 2 * self.width(results) / self.width(route))
+    }
+
+    pub fn activation(&mut self, x: ValueId, activation: Activation) -> ValueId {
+        self.elementwise(Op::Activation(activation), &[x])
+    }
+
+    pub fn scale(&mut self, x: ValueId, factor: f32) -> ValueId {
+        if factor == 1.0 { x } else { self.elementwise(Op::Scale(factor), &[x]) }
+    }
+
+    pub fn gain(&mut self, x: ValueId, weight: WeightId) -> ValueId {
+        assert!([1, self.width(x)].contains(&self.graph.weight(weight).shape.values()));
+        self.elementwise(Op::Gain(weight), &[x])
+    }
+
+    pub fn slice(&mut self, x: ValueId, slice: Slice) -> ValueId {
+        assert!(slice.start + slice.len <= slice.period && self.width(x).is_multiple_of(slice.period));
+        self.resizing(Op::Slice(slice), &[x], self.width(x) / slice.period * slice.len)
+    }
+
+    /// Cuts each run of columns that `lens` fill into those parts.
+    pub fn split<const N: usize>(&mut self, x: ValueId, lens: [usize; N]) -> [ValueId; N] {
+        let period = lens.iter().sum();
+        std::array::from_fn(|part| self.slice(x, Slice { start: lens[..part].iter().sum(), len: lens[part], period }))
+    }
+
+    pub fn pool(&mut self, x: ValueId, pooling: Pooling) -> ValueId {
+        self.push(Op::Pool(pooling), &[x], Value { space: Space::Sequences, ..self.graph.value(x) })
     }
 
     pub fn multiply(&mut self, a: ValueId, b: ValueId) -> ValueId {
@@ -75,6 +144,15 @@ impl GraphBuilder {
     pub fn finish(mut self, output: ValueId) -> Graph {
         self.graph.outputs.push(output);
         self.graph
+    }
+
+    fn state(&mut self, len: usize) -> usize {
+        self.graph.states.push(len);
+        self.graph.states.len() - 1
+    }
+
+    fn resizing(&mut self, op: Op, inputs: &[ValueId], width: usize) -> ValueId {
+        self.push(op, inputs, Value { width, ..self.graph.value(inputs[0]) })
     }
 
     fn elementwise(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {

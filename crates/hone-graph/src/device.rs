@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Ceilings, Format, KvShape, KvType, Plan, Segment, WeightInfo};
+use crate::{Batch, Ceilings, Draw, Format, KvShape, KvType, Logprobs, Plan, Query, WeightInfo};
 
 /// A failure of the device itself, such as running out of its memory.
 #[derive(Debug, thiserror::Error)]
@@ -43,71 +44,9 @@ opaque!(
     Weight
 );
 opaque!(
-    /// KV pages. It grows to hold the highest page that a batch names.
+    /// KV pages and recurrent states. It grows to hold those that a batch names.
     Cache
 );
-
-/// Tokens of any number of sequences, side by side and never padded.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Batch {
-    pub tokens: Vec<u32>,
-    /// Consecutive runs of `tokens`. One may read pages that another writes; two that write the same position
-    /// write the same values.
-    pub segments: Vec<Segment>,
-    /// The rows whose result is wanted.
-    pub outputs: Vec<usize>,
-}
-
-impl Batch {
-    /// Continues the sequence that owns `pages` at `start`, and asks for the results of its last `outputs` tokens.
-    pub fn push(&mut self, tokens: &[u32], start: usize, pages: Vec<u32>, outputs: usize) {
-        self.tokens.extend(tokens);
-        self.segments.push(Segment { start, len: tokens.len(), pages });
-        self.outputs.extend(self.tokens.len() - outputs..self.tokens.len());
-    }
-
-    /// The pages and the position of each row.
-    pub fn places(&self) -> impl Iterator<Item = (&[u32], usize)> {
-        self.segments.iter().flat_map(|s| (s.start..s.start + s.len).map(|position| (&s.pages[..], position)))
-    }
-}
-
-/// How a token is chosen from logits. The limits apply in this order.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
-    /// Zero takes the likeliest token.
-    pub temperature: f32,
-    /// Keeps this many of the likeliest tokens; zero keeps all.
-    pub top_k: usize,
-    /// Keeps the fewest likeliest tokens that hold this share of the probability.
-    pub top_p: f32,
-    pub seed: u64,
-}
-
-impl Sampling {
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
-}
-
-/// One token to choose.
-#[derive(Clone, Copy, Debug)]
-pub struct Draw {
-    pub sampling: Sampling,
-    /// Where in its sequence the token will stand.
-    pub position: usize,
-}
-
-impl Draw {
-    /// A number in [0, 1) that depends on the seed and the position alone, so no other request can disturb it.
-    pub fn uniform(&self) -> f64 {
-        let mix = |mut x: u64| {
-            x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            x ^ (x >> 31)
-        };
-        let step = (self.position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mix(mix(self.sampling.seed).wrapping_add(step)) >> 11) as f64 / (1u64 << 53) as f64
-    }
-}
 
 /// A plan with its weights and scratch buffers.
 pub trait Program: Send {
@@ -132,6 +71,9 @@ pub trait Program: Send {
 /// Gives the stored bytes of some rows of a weight, to any number of threads at once.
 pub type ReadRows<'a> = dyn Fn(Range<usize>) -> Result<Cow<'a, [u8]>, DeviceError> + Sync + 'a;
 
+/// Bytes that may be a mapped file.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
 pub trait Device: Send + Sync {
     /// What runs the work, for reports.
     fn describe(&self) -> String;
@@ -150,6 +92,9 @@ pub trait Device: Send + Sync {
 
     /// The same, reading the bytes as they are needed.
     fn weight_from(&self, info: &WeightInfo, read: &ReadRows<'_>) -> Result<Weight, DeviceError>;
+
+    /// Takes a table that stays where it is.
+    fn mapped_weight(&self, bytes: SharedBytes) -> Result<Weight, DeviceError>;
 
     /// `weights` follow the plan's list.
     fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError>;
@@ -180,6 +125,9 @@ pub trait Device: Send + Sync {
         products: &mut Buffer,
     ) -> Result<(), DeviceError>;
 
-    /// Chooses a token from each row of `logits`, or `None` for a row that is not finite.
-    fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError>;
+    /// Chooses a token for each draw from `logits`, whose rows are `width` long; `None` if its row is not finite.
+    fn sample(&self, logits: &Buffer, width: usize, draws: &[Draw]) -> Result<Vec<Option<u32>>, DeviceError>;
+
+    /// Answers each query likewise.
+    fn logprobs(&self, logits: &Buffer, width: usize, queries: &[Query]) -> Result<Vec<Option<Logprobs>>, DeviceError>;
 }

@@ -1,11 +1,10 @@
-//! The graph and its ops.
-
-use std::collections::HashMap;
-use std::sync::Arc;
+//! The graph, its values and its weights.
 
 use hone_kernels::{BLOCK, Format, Int8Block, KvShape, KvType};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+use crate::Op;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +17,9 @@ pub enum Space {
     Tokens,
     /// The tokens whose result was asked for.
     Outputs,
+    /// The tokens that the encoder of an encoder-decoder reads.
+    Source,
+    Sequences,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,19 +54,38 @@ pub enum Shape {
         rows: usize,
         columns: usize,
     },
+    /// A matrix for each expert, one after the other.
+    Stack {
+        count: usize,
+        rows: usize,
+        columns: usize,
+    },
+    /// What no product reads, such as a convolution's kernel or a table of positions. It stays floats.
+    Small {
+        rows: usize,
+        columns: usize,
+    },
+    /// A large table of which a token needs one row, so that it can stay in its file.
+    Mapped {
+        rows: usize,
+        columns: usize,
+    },
 }
 
 impl Shape {
+    /// Of all its matrices together.
     pub fn rows(self) -> usize {
         match self {
             Self::Vector(_) => 1,
-            Self::Matrix { rows, .. } => rows,
+            Self::Matrix { rows, .. } | Self::Small { rows, .. } | Self::Mapped { rows, .. } => rows,
+            Self::Stack { count, rows, .. } => count * rows,
         }
     }
 
     pub fn columns(self) -> usize {
         match self {
-            Self::Vector(columns) | Self::Matrix { columns, .. } => columns,
+            Self::Vector(columns) | Self::Matrix { columns, .. } | Self::Stack { columns, .. } => columns,
+            Self::Small { columns, .. } | Self::Mapped { columns, .. } => columns,
         }
     }
 
@@ -76,7 +97,8 @@ impl Shape {
     pub fn dims(self) -> Vec<usize> {
         match self {
             Self::Vector(len) => vec![len],
-            Self::Matrix { rows, columns } => vec![rows, columns],
+            Self::Stack { count, rows, columns } => vec![count, rows, columns],
+            _ => vec![self.rows(), self.columns()],
         }
     }
 }
@@ -92,130 +114,6 @@ pub struct WeightInfo {
 impl WeightInfo {
     pub fn bytes(&self) -> usize {
         self.format.bytes(self.shape.values())
-    }
-}
-
-/// Root-mean-square normalization, then a gain.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Norm {
-    pub gain: WeightId,
-    pub epsilon: f32,
-}
-
-/// Turns pair `i` of neighbours in each head by `position × frequencies[i]`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rotary {
-    pub frequencies: Arc<[f32]>,
-}
-
-impl Rotary {
-    /// The cosine and sine for each pair. The angle is rounded to f32, as it was in training.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
-        self.frequencies.iter().map(move |frequency| {
-            let (sine, cosine) = (position as f32 * frequency).sin_cos();
-            [cosine, sine]
-        })
-    }
-}
-
-/// The closed set of ops. "The forms of x" are its float value, its int8 value or both, in that order.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Op {
-    /// The batch's token ids → their rows of the table.
-    Embed {
-        table: WeightId,
-    },
-    /// The forms of x → one product for each weight.
-    Linear {
-        weights: Vec<WeightId>,
-    },
-    /// x → the forms of its norm.
-    Norm(Norm),
-    /// x → x turned.
-    Rotary(Rotary),
-    /// Keys, values → nothing: they go to the cache.
-    CacheWrite {
-        layer: usize,
-    },
-    /// Queries → the cached values, mixed causally.
-    Attention {
-        layer: usize,
-        scale: f32,
-    },
-    Silu,
-    Multiply,
-    Add,
-    /// Every token's row → the rows that were asked for.
-    Gather,
-    /// Float x → int8 x.
-    Quantize,
-    /// The forms of x → `silu(gate · x) × (up · x)`.
-    GatedLinear {
-        gate: WeightId,
-        up: WeightId,
-    },
-    /// a, b → their sum, then the forms of its norm.
-    AddNorm(Norm),
-    /// Queries, keys, values → the queries turned. The keys are turned on their way to the cache.
-    RotaryCacheWrite {
-        rotary: Rotary,
-        layer: usize,
-    },
-}
-
-impl Op {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Embed { .. } => "embed",
-            Self::Linear { .. } => "linear",
-            Self::Norm(_) => "norm",
-            Self::Rotary(_) => "rotary",
-            Self::CacheWrite { .. } => "cache_write",
-            Self::Attention { .. } => "attention",
-            Self::Silu => "silu",
-            Self::Multiply => "multiply",
-            Self::Add => "add",
-            Self::Gather => "gather",
-            Self::Quantize => "quantize",
-            Self::GatedLinear { .. } => "gated_linear",
-            Self::AddNorm(_) => "add_norm",
-            Self::RotaryCacheWrite { .. } => "rotary_cache_write",
-        }
-    }
-
-    /// Whether a row of its output depends on that row of its inputs alone, wherever in a sequence it stands.
-    pub(crate) fn is_row_by_row(&self) -> bool {
-        match self {
-            Self::Linear { .. } | Self::GatedLinear { .. } | Self::Norm(_) | Self::AddNorm(_) => true,
-            Self::Silu | Self::Multiply | Self::Add | Self::Quantize => true,
-            Self::Embed { .. } | Self::Rotary(_) | Self::Gather => false,
-            Self::CacheWrite { .. } | Self::Attention { .. } | Self::RotaryCacheWrite { .. } => false,
-        }
-    }
-
-    /// The weights that this op multiplies its input by.
-    pub fn matrices(&self) -> Vec<WeightId> {
-        match self {
-            Self::Linear { weights } => weights.clone(),
-            Self::GatedLinear { gate, up } => vec![*gate, *up],
-            _ => Vec::new(),
-        }
-    }
-
-    /// The weights and the cache layer that this op names.
-    fn references(&mut self) -> (Vec<&mut WeightId>, Option<&mut usize>) {
-        match self {
-            Self::Embed { table } => (vec![table], None),
-            Self::Linear { weights } => (weights.iter_mut().collect(), None),
-            Self::GatedLinear { gate, up } => (vec![gate, up], None),
-            Self::Norm(norm) | Self::AddNorm(norm) => (vec![&mut norm.gain], None),
-            Self::CacheWrite { layer } | Self::Attention { layer, .. } | Self::RotaryCacheWrite { layer, .. } => {
-                (Vec::new(), Some(layer))
-            }
-            Self::Rotary(_) | Self::Silu | Self::Multiply | Self::Add | Self::Gather | Self::Quantize => {
-                (Vec::new(), None)
-            }
-        }
     }
 }
 
@@ -252,6 +150,8 @@ pub struct Graph {
     pub values: Vec<Value>,
     pub weights: Vec<WeightInfo>,
     pub cache_layers: Vec<KvShape>,
+    /// The floats that each recurrent op carries from one token to the next.
+    pub states: Vec<usize>,
     pub inputs: Vec<ValueId>,
     /// Passes keep these as floats, so listing an intermediate here taps it.
     pub outputs: Vec<ValueId>,
@@ -274,42 +174,25 @@ impl Graph {
         self.cache_layers.iter().map(|shape| shape.bytes_per_token(kv_type)).sum()
     }
 
-    pub fn stages(&self) -> Vec<Stage> {
-        let mut stages: Vec<_> = self.nodes.iter().map(|node| node.stage).collect();
-        stages.dedup();
-        stages
+    /// The weights that are held in memory, which mapped tables are not.
+    pub fn resident_bytes(&self) -> u64 {
+        let held = self.weights.iter().filter(|weight| !matches!(weight.shape, Shape::Mapped { .. }));
+        held.map(|weight| weight.bytes() as u64).sum()
     }
 
-    /// One stage as a graph of its own, with only its weights and cache layers.
-    pub fn stage(&self, stage: Stage) -> Graph {
-        let mut part = Graph::default();
-        let mut values = HashMap::new();
-        let (mut weights, mut layers) = (Vec::new(), Vec::new());
-        for mut node in self.nodes.iter().filter(|node| node.stage == stage).cloned() {
-            for id in &mut node.inputs {
-                *id = *values.entry(*id).or_insert_with(|| {
-                    let input = part.add_value(self.value(*id));
-                    part.inputs.push(input);
-                    input
-                });
-            }
-            for id in &mut node.outputs {
-                *id = *values.entry(*id).or_insert(part.add_value(self.value(*id)));
-            }
-            let (named_weights, layer) = node.op.references();
-            named_weights.into_iter().for_each(|id| *id = WeightId(index_in(&mut weights, *id)));
-            layer.into_iter().for_each(|layer| *layer = index_in(&mut layers, *layer));
-            part.nodes.push(node);
-        }
-        let read_elsewhere = self.nodes.iter().filter(|node| node.stage != stage).flat_map(|node| &node.inputs);
-        for id in read_elsewhere.chain(&self.outputs).filter_map(|id| values.get(id)) {
-            if !part.inputs.contains(id) {
-                index_in(&mut part.outputs, *id);
-            }
-        }
-        part.weights = weights.into_iter().map(|id| self.weight(id).clone()).collect();
-        part.cache_layers = layers.into_iter().map(|layer| self.cache_layers[layer]).collect();
-        part
+    /// Of one sequence, whatever its length.
+    pub fn state_bytes(&self) -> usize {
+        self.states.iter().sum::<usize>() * size_of::<f32>()
+    }
+
+    /// Whether it is an encoder-decoder.
+    pub fn has_source(&self) -> bool {
+        self.values.iter().any(|value| value.space == Space::Source)
+    }
+
+    /// The length past which a sequence's rotary frequencies change, so that all of it must be read again.
+    pub fn long_beyond(&self) -> Option<usize> {
+        self.nodes.iter().find_map(|node| Some(node.op.rotary()?.beyond.as_ref()?.0))
     }
 
     /// Each value that is multiplied by weights, with those weights.
@@ -330,7 +213,7 @@ impl Graph {
 }
 
 /// The place of `item` in `list`, after adding it if it is new.
-fn index_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+pub(crate) fn index_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|other| *other == item).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1

@@ -1,16 +1,23 @@
 //! A model as a graph of coarse ops, the passes over it, and the trait of the devices that run it. No I/O.
 
+mod batch;
 mod builder;
 mod cost;
 mod device;
 mod graph;
+mod op;
 mod passes;
 mod plan;
 pub mod reference;
+mod sampling;
+mod stages;
 
+pub use batch::{Batch, Course, Run};
 pub use builder::GraphBuilder;
 pub use cost::Cost;
-pub use device::{Batch, Buffer, Cache, Device, DeviceError, Draw, Program, ReadRows, Sampling, Weight};
-pub use graph::{Form, Graph, Node, Norm, Op, Rotary, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
-pub use hone_kernels::{Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Segment};
+pub use device::{Buffer, Cache, Device, DeviceError, Program, ReadRows, SharedBytes, Weight};
+pub use graph::{Form, Graph, Node, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
+pub use hone_kernels::{Activation, Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Pairing, Reach, Segment};
+pub use op::{Attention, DeltaRule, Index, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice};
 pub use plan::{Fusion, Plan, Slot};
+pub use sampling::{Draw, Logprobs, Nudge, Query, Sampling, Steering};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Form, Format, Graph, Node, Op, Space, Value, ValueId};
+use crate::{Form, Format, Graph, Node, Op, Projection, Space, Value, ValueId};
 
 /// One node in the place of several.
 struct Replacement {
@@ -135,37 +135,46 @@ pub(crate) fn quantize_activations(graph: &mut Graph, takes_int8: impl Fn(Format
         let int8: Vec<_> = node.op.matrices().iter().map(|&id| takes_int8(graph.weight(id).format)).collect();
         if int8.contains(&true) {
             let float = node.inputs[0];
-            node.inputs.retain(|_| int8.contains(&false));
-            node.inputs.push(*quantized.entry(float).or_insert_with(|| {
+            let id = *quantized.entry(float).or_insert_with(|| {
                 let id = graph.add_value(Value { form: Form::Int8, ..graph.value(float) });
                 graph.nodes.push(Node { op: Op::Quantize, inputs: vec![float], outputs: vec![id], stage: node.stage });
                 id
-            }));
+            });
+            node.inputs.splice(..1, int8.contains(&false).then_some(float).into_iter().chain([id]));
         }
         graph.nodes.push(node);
     }
 }
 
+fn projections(node: &Node) -> &[Projection] {
+    if let Op::Linear(projections) = &node.op { projections } else { &[] }
+}
+
 fn gated_linear(wiring: &Wiring<'_>, index: usize, multiply: &Node) -> Option<Replacement> {
     let (Op::Multiply, &[activated, linear]) = (&multiply.op, &multiply.inputs[..]) else { return None };
-    let (silu_index, silu) = wiring.writer(activated).filter(|(_, node)| node.op == Op::Silu)?;
-    let ((gate_index, gate), (up_index, up)) = (wiring.writer(silu.inputs[0])?, wiring.writer(linear)?);
-    let (Op::Linear { weights: gates }, Op::Linear { weights: ups }) = (&gate.op, &up.op) else { return None };
-    (gate.inputs == up.inputs && gates.len() == 1 && ups.len() == 1).then(|| Replacement {
-        nodes: vec![index, silu_index, gate_index, up_index],
-        op: Op::GatedLinear { gate: gates[0], up: ups[0] },
+    let (activation_index, activating) = wiring.writer(activated)?;
+    let Op::Activation(activation) = activating.op else { return None };
+    let ((gate_index, gate), (up_index, up)) = (wiring.writer(activating.inputs[0])?, wiring.writer(linear)?);
+    let unbiased = |node: &Node| match projections(node) {
+        &[Projection { weight, bias: None }] => Some(weight),
+        _ => None,
+    };
+    let op = Op::GatedLinear { activation, gate: unbiased(gate)?, up: unbiased(up)? };
+    (gate.inputs == up.inputs).then(|| Replacement {
+        nodes: vec![index, activation_index, gate_index, up_index],
+        op,
         inputs: gate.inputs.clone(),
         outputs: multiply.outputs.clone(),
     })
 }
 
 fn shared_input_linears(wiring: &Wiring<'_>, _: usize, linear: &Node) -> Option<Replacement> {
-    let Op::Linear { .. } = linear.op else { return None };
+    let Op::Linear(_) = linear.op else { return None };
     let siblings: Vec<_> =
-        wiring.readers(linear.inputs[0]).filter(|(_, node)| matches!(node.op, Op::Linear { .. })).collect();
+        wiring.readers(linear.inputs[0]).filter(|(_, node)| matches!(node.op, Op::Linear(_))).collect();
     (siblings.len() > 1).then(|| Replacement {
         nodes: siblings.iter().map(|(index, _)| *index).collect(),
-        op: Op::Linear { weights: siblings.iter().flat_map(|(_, node)| node.op.matrices()).collect() },
+        op: Op::Linear(siblings.iter().flat_map(|(_, node)| projections(node)).copied().collect()),
         inputs: linear.inputs.clone(),
         outputs: siblings.iter().flat_map(|(_, node)| node.outputs.clone()).collect(),
     })
@@ -175,7 +184,7 @@ fn rotary_cache_write(wiring: &Wiring<'_>, index: usize, write: &Node) -> Option
     let Op::CacheWrite { layer } = write.op else { return None };
     let (key_index, keys) = wiring.writer(write.inputs[0])?;
     let Op::Rotary(rotary) = &keys.op else { return None };
-    let attends = |node: &&Node| matches!(node.op, Op::Attention { layer: read, .. } if read == layer);
+    let attends = |node: &&Node| matches!(&node.op, Op::Attention(attention) if attention.layer == layer);
     let attention = wiring.graph.nodes[index..].iter().find(attends)?;
     let (query_index, queries) = wiring.writer(attention.inputs[0]).filter(|(_, node)| node.op == keys.op)?;
     Some(Replacement {

@@ -55,7 +55,7 @@ impl Plan {
 
     /// Bytes of the buffers that hold those intermediates.
     pub fn scratch_bytes(&self, tokens: usize, outputs: usize) -> usize {
-        let rows = |space| if space == Space::Tokens { tokens } else { outputs };
+        let rows = |space| if matches!(space, Space::Tokens | Space::Source) { tokens } else { outputs };
         self.scratch.iter().map(|value| rows(value.space) * value.row_bytes()).sum()
     }
 }

@@ -4,6 +4,7 @@ mod atomic;
 mod digest;
 pub mod machine;
 mod progress;
+mod rows;
 mod text;
 mod work;
 
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 pub use atomic::{AtomicFile, is_same_file, with_suffix, write_atomically};
 pub use digest::{Sha256, sha256_file};
 pub use progress::{Progress, Quiet};
+pub use rows::{TextRow, read_text_rows};
 pub use text::{decode_text, read_json, read_text};
 pub use work::WorkFolder;
 

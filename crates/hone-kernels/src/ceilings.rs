@@ -33,7 +33,7 @@ impl Kernels {
         Ceilings {
             bytes_read: self.best_rate(tasks, |task| dispatch!(self.isa, |simd| read(simd, parts[task]))),
             float_operations: self.best_rate(cores, |_| dispatch!(self.isa, |simd| multiply_floats(simd))),
-            integer_operations: self.best_rate(cores, |_| dispatch!(self.isa, |simd| multiply_integers(simd))),
+            integer_operations: self.best_rate(cores, |_| dispatch!(integers self.isa, |simd| multiply_integers(simd))),
         }
     }
 

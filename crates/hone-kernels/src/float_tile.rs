@@ -3,7 +3,7 @@
 //! A lane adds its products in column order whatever the number of tokens, which is what makes results independent
 //! of the batch.
 
-use crate::simd::{Element, LANES, Simd, unroll, with_constant};
+use crate::simd::{Element, LANES, PAIRED_TOKENS, Simd, unroll, with_constant};
 
 /// The most tokens in a tile: what fits 16 registers.
 pub(crate) const FLOAT_TOKENS: usize = 6;
@@ -31,7 +31,7 @@ impl<'a> Strided<'a> {
 pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize, const V: usize>(
     simd: S,
     columns: [&[[E; LANES]]; V],
-    ahead: [isize; V],
+    ahead: Option<[isize; V]>,
     x: [Strided<'_>; V],
     mut sums: [[S::Floats; V]; T],
 ) -> [[S::Floats; V]; T] {
@@ -53,10 +53,10 @@ pub(crate) fn add_float_products<S: Simd, E: Element, const T: usize, const V: u
         };
     }
     for four in 0..len / 4 {
-        for v in 0..V {
+        for (v, &ahead) in ahead.iter().flatten().enumerate() {
             for line in 0..size_of::<E>() {
                 let here = columns[v].as_ptr().wrapping_add(4 * four).cast::<u8>().wrapping_add(64 * line);
-                simd.prefetch(here.wrapping_offset(ahead[v]));
+                simd.prefetch(here.wrapping_offset(ahead));
             }
         }
         unroll!(step in [0, 1, 2, 3] {
@@ -80,9 +80,54 @@ pub(crate) fn float_products<S: Simd, E: Element>(
     for (index, out) in out.chunks_mut(FLOAT_TOKENS).enumerate() {
         let x = Strided { values: &x.values[index * FLOAT_TOKENS * x.token_stride..], ..x };
         with_constant!(out.len(), T in [1, 2, 3, 4, 5, 6] => {
-            let sums = add_float_products::<S, E, T, 1>(simd, [columns], [PREFETCH_BYTES], [x], [[simd.splat(0.0)]; T]);
+            let sums = add_float_products::<S, E, T, 1>(simd, [columns], Some([PREFETCH_BYTES]), [x], [[simd.splat(0.0)]; T]);
             for t in 0..T {
                 out[t] = simd.store(sums[t][0]);
+            }
+        });
+    }
+}
+
+/// The same for two panels and whole tiles of tokens, each of whose activations is loaded once for both.
+#[inline(always)]
+pub(crate) fn paired_float_products<S: Simd, E: Element>(
+    simd: S,
+    columns: [&[[E; LANES]]; 2],
+    x: &[f32],
+    out: [&mut [[[f32; LANES]; PAIRED_TOKENS]]; 2],
+) {
+    if const { !S::HAS_SPARE_REGISTERS } {
+        unreachable!("these panels are not paired");
+    }
+    for index in 0..out[0].len() {
+        let (x, zeros) = (
+            Strided::rows(&x[index * PAIRED_TOKENS * columns[0].len()..], columns[0].len()),
+            [[simd.splat(0.0); 2]; PAIRED_TOKENS],
+        );
+        let sums = add_float_products(simd, columns, None, [x; 2], zeros);
+        for t in 0..PAIRED_TOKENS {
+            for v in 0..2 {
+                out[v][index][t] = simd.store(sums[t][v]);
+            }
+        }
+    }
+}
+
+/// `out[t][lane] = row · x[t]`, for a weight row that is not in a panel. Its length must be whole vectors.
+#[inline(always)]
+pub(crate) fn row_products<S: Simd>(simd: S, row: &[f32], x: &[f32], lane: usize, out: &mut [[f32; LANES]]) {
+    let (row, x) = (row.as_chunks::<LANES>().0, x.as_chunks::<LANES>().0);
+    for (index, out) in out.chunks_mut(4).enumerate() {
+        with_constant!(out.len(), T in [1, 2, 3, 4] => {
+            let x: [_; T] = std::array::from_fn(|t| &x[(4 * index + t) * row.len()..][..row.len()]);
+            let mut sums = [simd.splat(0.0); T];
+            for k in 0..row.len() {
+                for t in 0..T {
+                    sums[t] = simd.mul_add(simd.load(&row[k]), simd.load(&x[t][k]), sums[t]);
+                }
+            }
+            for t in 0..T {
+                out[t][lane] = simd.sum_lanes(sums[t]);
             }
         });
     }

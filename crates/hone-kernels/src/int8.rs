@@ -12,6 +12,8 @@ pub struct Int8Block {
     pub(crate) nibble_offset: i32,
     /// The sums of the first 16 levels and of the last.
     pub(crate) half_sums: [f32; 2],
+    /// The sum of the values, which a weight's minimum is multiplied by.
+    pub(crate) total: f32,
 }
 
 /// An [`Int8Block`] as [`Simd::signed_block`] rewrites it for products with signed weights.
@@ -58,6 +60,7 @@ pub(crate) fn quantize<S: Simd>(simd: S, values: &[f32], out: &mut [Int8Block]) 
             scale: if sum.is_nan() { f32::NAN } else { largest / 127.0 },
             nibble_offset: simd.nibble_offset(sum as i32),
             half_sums,
+            total: largest / 127.0 * sum,
         };
     }
 }

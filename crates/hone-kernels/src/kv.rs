@@ -166,6 +166,12 @@ impl KvCache {
         self.pages.resize_with(count.max(self.pages.len()), || self.arena.zeroed(self.page_bytes));
     }
 
+    /// Both pages must be usable.
+    pub fn copy_page(&mut self, from: u32, to: u32) {
+        let [from, to] = self.pages.get_disjoint_mut([from as usize, to as usize]).expect("two pages of this cache");
+        to.as_mut_slice::<u8>().copy_from_slice(from.as_slice());
+    }
+
     pub(crate) fn kv_type(&self) -> KvType {
         self.kv_type
     }

@@ -6,8 +6,10 @@
 // Kernels index several register arrays by one counter; iterator chains there would hide the tile's shape.
 #![allow(clippy::needless_range_loop)]
 
+mod activation;
 mod attention;
 mod ceilings;
+mod delta_rule;
 mod float_tile;
 mod format;
 mod gram;
@@ -23,14 +25,17 @@ mod rowwise;
 mod self_check;
 mod simd;
 
-pub use attention::Segment;
+pub use activation::Activation;
+pub use attention::{Attention, Reach, Segment};
 pub use ceilings::Ceilings;
+pub use delta_rule::DeltaStep;
 pub use format::{BLOCK, Format, Grid};
 pub use int8::Int8Block;
 pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS, PageWriter};
 pub use linear::LinearInput;
 pub use matrix::Matrix;
 pub use pool::Pool;
+pub use rowwise::{NormParts, Pairing};
 pub use simd::Isa;
 
 /// Why the kernels could not start.

@@ -9,7 +9,7 @@ use crate::integer_tile::Activations;
 use crate::matrix::Operands;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd, dispatch};
-use crate::{BLOCK, Int8Block, Kernels, Matrix};
+use crate::{Activation, BLOCK, Int8Block, Kernels, Matrix};
 
 /// The most tokens that pass over a panel at once: a multiple of both tile sizes.
 const MAX_TOKENS: usize = 132;
@@ -45,27 +45,65 @@ impl Room {
 impl Kernels {
     /// Multiplies one input by several matrices in a single job, each into its own output.
     pub fn linear(&self, input: LinearInput<'_>, matrices: &[&Matrix], outputs: &mut [&mut [f32]]) {
+        self.linear_with_biases(input, matrices, &[], outputs);
+    }
+
+    /// The same, adding a bias to the products of each matrix that has one.
+    pub fn linear_with_biases(
+        &self,
+        input: LinearInput<'_>,
+        matrices: &[&Matrix],
+        biases: &[Option<&[f32]>],
+        outputs: &mut [&mut [f32]],
+    ) {
         assert_eq!(matrices.len(), outputs.len());
         let outputs: Vec<_> = outputs.iter_mut().map(|out| SharedOutput::new(out)).collect();
         let panels = matrices.iter().map(|matrix| matrix.panel_count()).sum();
         self.share_out(input, matrices, panels, |x, tokens, panels| {
-            let mut room = Room::new();
-            let products = room.zeroed(tokens.len());
-            for mut panel in panels {
+            let [mut first, mut second] = [Room::new(), Room::new()];
+            let mut products = [first.zeroed(tokens.len()), second.zeroed(tokens.len())];
+            let locate = |mut panel: usize| {
                 let mut segment = 0;
                 while panel >= matrices[segment].panel_count() {
                     panel -= matrices[segment].panel_count();
                     segment += 1;
                 }
-                matrices[segment].panel_products(self.isa, panel, x, tokens.start, products);
-                // SAFETY: `share_out` gives each pair of token and panel to one task.
-                unsafe { scatter(products, tokens.start, panel, matrices[segment].rows(), &outputs[segment]) };
+                (segment, panel)
+            };
+            // One token waits for memory, which serves it best in order.
+            let together = tokens.len().min(2);
+            for at in panels.clone().step_by(together) {
+                let (count, [first, second]) = (together.min(panels.end - at), &mut products);
+                let places = [at, at + count - 1].map(locate);
+                match places.map(|(segment, panel)| (matrices[segment], panel)) {
+                    pair if count == 2 => Matrix::pair_products(self.isa, pair, x, tokens.start, [first, second]),
+                    [(matrix, panel), _] => matrix.panel_products(self.isa, panel, x, tokens.start, first),
+                }
+                for ((segment, panel), products) in places.into_iter().zip(&mut products).take(count) {
+                    if let Some(Some(bias)) = biases.get(segment) {
+                        dispatch!(self.isa, |simd| {
+                            let bias = simd.load_prefix(&bias[panel * LANES..]);
+                            for product in products.iter_mut() {
+                                *product = simd.store(simd.add(simd.load(product), bias));
+                            }
+                        });
+                    }
+                    // SAFETY: `share_out` gives each pair of token and panel to one task.
+                    unsafe { scatter(products, tokens.start, panel, matrices[segment].rows(), &outputs[segment]) };
+                }
             }
         });
     }
 
-    /// `silu(gate · x) × (up · x)`, without storing either product.
-    pub fn gated_linear(&self, input: LinearInput<'_>, gate: &Matrix, up: &Matrix, output: &mut [f32]) {
+    /// `activation(gate · x) × (up · x)`, without storing either product.
+    pub fn gated_linear(
+        &self,
+        input: LinearInput<'_>,
+        activation: Activation,
+        gate: &Matrix,
+        up: &Matrix,
+        output: &mut [f32],
+    ) {
         assert_eq!(gate.rows(), up.rows());
         let output = SharedOutput::new(output);
         self.share_out(input, &[gate, up], gate.panel_count(), |x, tokens, panels| {
@@ -74,10 +112,9 @@ impl Kernels {
             let mut room = Room::new();
             let ups = room.zeroed(tokens.len());
             for panel in panels {
-                gate.panel_products(self.isa, panel, x, tokens.start, gates);
-                up.panel_products(self.isa, panel, x, tokens.start, ups);
+                Matrix::pair_products(self.isa, [(gate, panel), (up, panel)], x, tokens.start, [gates, ups]);
                 dispatch!(self.isa, |simd| for (gate, up) in gates.iter().zip(ups.iter_mut()) {
-                    *up = simd.store(simd.mul(simd.silu(simd.load(gate)), simd.load(up)));
+                    *up = simd.store(simd.mul(activation.of(simd, simd.load(gate)), simd.load(up)));
                 });
                 // SAFETY: `share_out` gives each pair of token and panel to one task.
                 unsafe { scatter(ups, tokens.start, panel, up.rows(), &output) };
@@ -103,7 +140,7 @@ impl Kernels {
         }
         let x = Operands { floats: input.floats, integers: Activations { plain: input.int8, signed: &signed } };
         let token_bytes = match matrices[0] {
-            first if first.format().is_float() => first.columns() * size_of::<f32>(),
+            first if !first.format().takes_int8() => first.columns() * size_of::<f32>(),
             first if first.has_signed_codes() => first.columns() / BLOCK * size_of::<SignedBlock>(),
             first => first.columns() / BLOCK * size_of::<Int8Block>(),
         };
@@ -113,7 +150,8 @@ impl Kernels {
         let panel_runs = threads * (ROUNDS.len() - 1);
         let edge = |run: usize| {
             let (round, next) = (ROUNDS[run / threads], ROUNDS[run.div_ceil(threads)]);
-            panels * (round * threads + (next - round) * (run % threads)) / (16 * threads)
+            // Panels are multiplied in pairs.
+            panels.min(2 * (panels.div_ceil(2) * (round * threads + (next - round) * (run % threads)) / (16 * threads)))
         };
         self.pool.run(input.tokens.div_ceil(run_len) * panel_runs, |index| {
             let (first, run) = (index / panel_runs * run_len, index % panel_runs);
@@ -127,7 +165,7 @@ impl Kernels {
         self.pool.map(
             plain.chunks(SIGNED_TASK_BLOCKS).zip(signed.chunks_mut(SIGNED_TASK_BLOCKS)),
             |(plain, signed)| {
-                dispatch!(self.isa, |simd| for (plain, signed) in plain.iter().zip(signed) {
+                dispatch!(integers self.isa, |simd| for (plain, signed) in plain.iter().zip(signed) {
                     *signed = simd.signed_block(plain);
                 });
             },

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::float_tile::{Strided, float_products};
-use crate::integer_tile::{Activations, Planes, integer_products};
-use crate::layout::{Codes, Layout, transpose_fifth_bits, with_layout};
+use crate::float_tile::{Strided, float_products, paired_float_products, row_products};
+use crate::integer_tile::{Activations, Planes, integer_products, paired_integer_products};
+use crate::layout::{Codes, Layout, NarrowQ8, Q8_0, transpose_fifth_bits, with_layout};
 use crate::memory::AlignedBytes;
-use crate::simd::{LANES, dispatch, with_constant};
+use crate::simd::{LANES, PAIRED_TOKENS, Simd, dispatch, with_constant};
 use crate::{Format, Isa, Kernels};
 
 /// Stored bytes that one thread packs at once: few enough to stay in its cache from reading to packing.
@@ -20,10 +20,12 @@ pub struct Matrix {
     format: Format,
     rows: usize,
     columns: usize,
-    /// Quantized blocks go to each in turn, and floats all to the first.
+    /// Blocks with an integer kernel go to each in turn, and all else to the first.
     planes: [AlignedBytes; 2],
     /// The bytes of one row in each.
     shares: [usize; 2],
+    /// Whether it is Q8_0 that uses half of its range, on an instruction set that gains by that.
+    is_narrow: bool,
 }
 
 /// The runs of bytes in a stored block, as in [`Layout::RUNS`], and where its fifth bits are.
@@ -37,7 +39,7 @@ fn anatomy(format: Format) -> (&'static [(usize, usize)], Option<usize>) {
 
 /// The bytes of one stored row that go to each plane.
 fn plane_bytes(format: Format, columns: usize) -> [usize; 2] {
-    let second = if format.is_float() { 0 } else { columns / format.block_len() / 2 * format.block_bytes() };
+    let second = if format.takes_int8() { columns / format.block_len() / 2 * format.block_bytes() } else { 0 };
     [format.bytes(columns) - second, second]
 }
 
@@ -59,6 +61,9 @@ fn each_run(format: Format, columns: usize, mut visit: impl FnMut(usize, usize, 
 }
 
 fn pack_panel(format: Format, columns: usize, stored: &[u8], panel: [&mut [u8]; 2]) {
+    if format.is_decoded_for_products() {
+        return panel[0][..stored.len()].copy_from_slice(stored);
+    }
     let row_bytes = format.bytes(columns);
     // Rows past the last one are copies of it, whose products are thrown away.
     let rows: [&[u8]; LANES] =
@@ -117,12 +122,41 @@ impl Kernels {
             Ok(())
         });
         packed.into_iter().collect::<Result<(), E>>()?;
-        Ok(Matrix { format, rows, columns, planes, shares })
+        let is_narrow = format == Format::Q8_0
+            && dispatch!(integers self.isa, |simd| has_short_sums(simd))
+            && planes.iter().all(|plane| bytemuck::cast_slice(plane.as_slice::<u8>()).iter().all(Q8_0::is_narrow));
+        Ok(Matrix { format, rows, columns, planes, shares, is_narrow })
     }
 }
 
 fn take_rows<'a>(planes: &mut [&'a mut [u8]; 2], shares: [usize; 2], rows: usize) -> [&'a mut [u8]; 2] {
     [0, 1].map(|plane| planes[plane].split_off_mut(..rows * shares[plane]).expect("there is room for each row"))
+}
+
+/// Evaluates `$body` with the type `$name` as the element of a float `$format`.
+macro_rules! with_float {
+    ($format:expr, $name:ident => $body:expr) => {
+        with_float!($format, $name, $body, F32 f32 F16 f16 Bf16 bf16)
+    };
+    ($format:expr, $name:ident, $body:expr, $($variant:ident $element:ty)+) => {
+        match $format {
+            $(Format::$variant => {
+                type $name = $element;
+                $body
+            })+
+            other => unreachable!("{other} is not a float format"),
+        }
+    };
+}
+
+#[inline(always)]
+fn has_spare_registers<S: Simd>(_: S) -> bool {
+    S::HAS_SPARE_REGISTERS
+}
+
+#[inline(always)]
+fn has_short_sums<S: Simd>(_: S) -> bool {
+    S::HAS_SHORT_SUMS
 }
 
 /// A product's input in every form that its matrices read.
@@ -146,7 +180,7 @@ impl Matrix {
     }
 
     pub(crate) fn has_signed_codes(&self) -> bool {
-        !self.format.is_float() && with_layout!(self.format, L => L::CODES == Codes::Signed)
+        self.format.takes_int8() && !self.is_narrow && with_layout!(self.format, L => L::CODES == Codes::Signed)
     }
 
     pub(crate) fn panel_count(&self) -> usize {
@@ -163,6 +197,9 @@ impl Matrix {
     /// One row as f32: an embedding look-up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows);
+        if self.format.is_decoded_for_products() {
+            return self.format.decode_into(&self.planes[0].as_slice()[row * self.shares[0]..][..self.shares[0]], out);
+        }
         let (panel, mut stored) = (self.panel::<u8>(row / LANES), vec![0; self.format.bytes(self.columns)]);
         each_run(self.format, self.columns, |at, plane, packed_at, len| {
             let from = LANES * packed_at + row % LANES * len;
@@ -177,7 +214,39 @@ impl Matrix {
         self.format.decode_into(&stored, out);
     }
 
-    /// The products of one panel with `out.len()` tokens of `x`, from token `first`.
+    /// The products of two panels, of one matrix or of two, with `out[0].len()` tokens of `x`, from token `first`.
+    pub(crate) fn pair_products(
+        isa: Isa,
+        [(a, i), (b, j)]: [(&Self, usize); 2],
+        x: Operands<'_>,
+        first: usize,
+        out: [&mut [[f32; LANES]]; 2],
+    ) {
+        let is_alike = (a.format, a.is_narrow) == (b.format, b.is_narrow);
+        let is_common = a.format.is_float() || (a.format.takes_int8() && with_layout!(a.format, L => L::IS_PAIRED));
+        let pairs = is_alike && is_common && dispatch!(isa, |s| has_spare_registers(s));
+        let paired = if pairs { out[0].len() / PAIRED_TOKENS * PAIRED_TOKENS } else { 0 };
+        let [(first_tiles, first_rest), (second_tiles, second_rest)] = out.map(|out| out.split_at_mut(paired));
+        let tiles = [first_tiles.as_chunks_mut().0, second_tiles.as_chunks_mut().0];
+        match a.format {
+            _ if paired == 0 => {}
+            format if format.is_float() => with_float!(format, E => dispatch!(isa, |s| {
+                paired_float_products::<_, E>(s, [a.panel(i)[0], b.panel(j)[0]], &x.floats[first * a.columns..], tiles)
+            })),
+            _ if a.is_narrow => {
+                dispatch!(integers isa, |s| paired_integer_products::<_, NarrowQ8>(s, [a.panel(i), b.panel(j)], x.integers, first, tiles))
+            }
+            format => {
+                with_layout!(format, L => dispatch!(integers isa, |s| paired_integer_products::<_, L>(s, [a.panel(i), b.panel(j)], x.integers, first, tiles)))
+            }
+        }
+        if !first_rest.is_empty() {
+            a.panel_products(isa, i, x, first + paired, first_rest);
+            b.panel_products(isa, j, x, first + paired, second_rest);
+        }
+    }
+
+    /// The same for one panel.
     pub(crate) fn panel_products(
         &self,
         isa: Isa,
@@ -188,11 +257,21 @@ impl Matrix {
     ) {
         let floats = || Strided::rows(&x.floats[first * self.columns..], self.columns);
         match self.format {
-            Format::F32 => dispatch!(isa, |s| float_products::<_, f32>(s, self.panel(index)[0], floats(), out)),
-            Format::F16 => dispatch!(isa, |s| float_products::<_, f16>(s, self.panel(index)[0], floats(), out)),
-            Format::Bf16 => dispatch!(isa, |s| float_products::<_, bf16>(s, self.panel(index)[0], floats(), out)),
+            format if format.is_float() => with_float!(format, E => {
+                dispatch!(isa, |s| float_products::<_, E>(s, self.panel(index)[0], floats(), out))
+            }),
+            format if format.is_decoded_for_products() => {
+                let mut weights = vec![0.0; self.columns];
+                for row in index * LANES..self.rows.min((index + 1) * LANES) {
+                    self.read_row(row, &mut weights);
+                    dispatch!(isa, |s| row_products(s, &weights, floats().values, row % LANES, out));
+                }
+            }
+            _ if self.is_narrow => {
+                dispatch!(integers isa, |s| integer_products::<_, NarrowQ8>(s, self.panel(index), x.integers, first, out))
+            }
             format => with_layout!(format, L => {
-                dispatch!(isa, |s| integer_products::<_, L>(s, self.panel(index), x.integers, first, out))
+                dispatch!(integers isa, |s| integer_products::<_, L>(s, self.panel(index), x.integers, first, out))
             }),
         }
     }

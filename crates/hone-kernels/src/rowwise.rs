@@ -3,9 +3,25 @@
 use crate::simd::{LANES, Simd, dispatch};
 use crate::{Int8Block, Kernels, int8};
 
+#[derive(Clone, Copy, Default)]
+pub struct NormParts<'a> {
+    pub is_centered: bool,
+    pub epsilon: f32,
+    pub gain: Option<&'a [f32]>,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// Which two values of a head a rotation mixes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    Neighbours,
+    /// One from each half of the turned part.
+    Halves,
+}
+
 impl Kernels {
     pub fn quantize(&self, x: &[f32], out: &mut [Int8Block]) {
-        dispatch!(self.isa, |simd| int8::quantize(simd, x, out));
+        dispatch!(integers self.isa, |simd| int8::quantize(simd, x, out));
     }
 
     pub fn add(&self, a: &[f32], b: &[f32], out: &mut [f32]) {
@@ -22,37 +38,50 @@ impl Kernels {
         });
     }
 
-    pub fn silu(&self, x: &[f32], out: &mut [f32]) {
-        assert_eq!(x.len(), out.len());
-        dispatch!(self.isa, |simd| for (x, out) in x.chunks(LANES).zip(out.chunks_mut(LANES)) {
-            simd.store_prefix(simd.silu(simd.load_prefix(x)), out);
-        });
-    }
-
-    pub fn rms_norm(&self, x: &[f32], gain: &[f32], epsilon: f32, out: &mut [f32]) {
-        assert!(x.len() == out.len() && gain.len() == out.len());
+    /// Scales `x` to a root mean square of one, after taking off its mean if `is_centered`.
+    pub fn norm(&self, x: &[f32], norm: NormParts<'_>, out: &mut [f32]) {
+        assert!(x.len() == out.len() && norm.gain.iter().chain(&norm.bias).all(|part| part.len() == out.len()));
         dispatch!(self.isa, |simd| {
+            let mut sums = simd.splat(0.0);
+            for x in x.chunks(LANES).take_while(|_| norm.is_centered) {
+                sums = simd.add(sums, simd.load_prefix(x));
+            }
+            let mean = simd.sum_lanes(sums) / x.len() as f32;
+            for i in 0..out.len() {
+                out[i] = x[i] - mean;
+            }
             let mut squares = simd.splat(0.0);
-            for x in x.chunks(LANES) {
+            for x in out.chunks(LANES) {
                 let x = simd.load_prefix(x);
                 squares = simd.mul_add(x, x, squares);
             }
-            let scale = 1.0 / (simd.sum_lanes(squares) / x.len() as f32 + epsilon).sqrt();
-            for i in 0..out.len() {
-                out[i] = x[i] * scale * gain[i];
+            let scale = 1.0 / (simd.sum_lanes(squares) / x.len() as f32 + norm.epsilon).sqrt();
+            match norm.gain {
+                Some(gain) => out.iter_mut().zip(gain).for_each(|(x, gain)| *x = *x * scale * gain),
+                None => out.iter_mut().for_each(|x| *x *= scale),
             }
+            out.iter_mut().zip(norm.bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
         });
     }
 
-    /// Turns each pair of neighbours in each head of `x` by its `[cosine, sine]`.
-    pub fn rotate(&self, x: &[f32], turns: &[[f32; 2]], out: &mut [f32]) {
-        assert!(x.len() == out.len() && x.len().is_multiple_of(2 * turns.len()));
-        let (x, out) = (x.as_chunks::<2>().0, out.as_chunks_mut::<2>().0);
-        dispatch!(self.isa, |_simd| {
-            for (x, out) in x.chunks_exact(turns.len()).zip(out.chunks_exact_mut(turns.len())) {
-                for (([a, b], [cosine, sine]), out) in x.iter().zip(turns).zip(out) {
-                    *out = [a * cosine - b * sine, b * cosine + a * sine];
+    /// Turns the first pairs of each head of `x`, each by its `[cosine, sine]`.
+    pub fn rotate(&self, x: &[f32], head_dim: usize, pairing: Pairing, turns: &[[f32; 2]], out: &mut [f32]) {
+        assert!(x.len() == out.len() && x.len().is_multiple_of(head_dim));
+        let pairs = turns.len();
+        dispatch!(self.isa, |_simd| for (x, out) in x.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
+            let turned = |a: f32, b: f32, [cosine, sine]: [f32; 2]| [a * cosine - b * sine, b * cosine + a * sine];
+            if pairing == Pairing::Neighbours {
+                for (([a, b], turn), out) in x.as_chunks().0.iter().zip(turns).zip(out.as_chunks_mut().0) {
+                    *out = turned(*a, *b, *turn);
                 }
+            } else {
+                let (x, (firsts, seconds)) = (&x[..2 * pairs], out[..2 * pairs].split_at_mut(pairs));
+                for i in 0..pairs {
+                    [firsts[i], seconds[i]] = turned(x[i], x[pairs + i], turns[i]);
+                }
+            }
+            if 2 * pairs < head_dim {
+                out[2 * pairs..].copy_from_slice(&x[2 * pairs..]);
             }
         });
     }

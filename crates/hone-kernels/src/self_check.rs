@@ -1,11 +1,15 @@
 //! A start-up comparison with the scalar kernels, against CPUs and emulators that misreport or miscompute.
 
-use crate::{BLOCK, Error, Format, Int8Block, Isa, Kernels, KvCache, KvShape, KvType, LinearInput, Segment};
+use crate::{
+    Activation, Attention, BLOCK, Error, Format, Grid, Int8Block, Isa, Kernels, KvCache, KvShape, KvType, LinearInput,
+    NormParts, Segment,
+};
 
 /// Enough for two tiles of different sizes.
 const TOKENS: usize = 7;
 const WIDTH: usize = 8 * BLOCK;
-const ROWS: usize = 16;
+/// Enough for a pair of panels on one thread.
+const ROWS: usize = 32;
 
 pub(crate) fn run(isa: Isa) -> Result<(), Error> {
     let (found, expected) = (results(&Kernels::unchecked(isa, 1)?), results(&Kernels::unchecked(Isa::SCALAR, 1)?));
@@ -29,12 +33,12 @@ fn results(kernels: &Kernels) -> Results {
     let mut out = vec![0.0; x.len()];
     let mut results = Vec::new();
 
-    kernels.rms_norm(&x, &x, 1e-5, &mut out);
+    kernels.norm(&x, NormParts { is_centered: true, epsilon: 1e-5, gain: Some(&x), bias: None }, &mut out);
     results.push(("norm".to_owned(), out.clone()));
 
     let mut int8 = vec![Int8Block::default(); x.len() / BLOCK];
     kernels.quantize(&x, &mut int8);
-    for format in Format::ALL {
+    for format in Format::ALL.into_iter().filter(|format| !format.is_decoded_for_products()) {
         // Three bits are clear in every other byte, which makes any scale a small finite number.
         let arbitrary = (0..format.bytes(ROWS * WIDTH)).map(|i| (i * i % 251) as u8 & [0xff, 0xa7][i % 2]);
         let matrix = kernels.pack(format, ROWS, WIDTH, &arbitrary.collect::<Vec<_>>());
@@ -43,14 +47,20 @@ fn results(kernels: &Kernels) -> Results {
         results.push((format!("{format} product"), products));
     }
 
-    kernels.silu(&x, &mut out);
+    let narrow = kernels.pack(Format::Q8_0, ROWS, WIDTH, &Grid::narrow_q8_0(&values(ROWS * WIDTH)));
+    let mut products = vec![0.0; TOKENS * ROWS];
+    kernels.linear(LinearInput { tokens: TOKENS, floats: &x, int8: &int8 }, &[&narrow], &mut [&mut products]);
+    results.push(("narrow Q8_0 product".to_owned(), products));
+
+    kernels.activate(Activation::Silu, &x, &mut out);
     results.push(("activation".to_owned(), out.clone()));
 
     for kv_type in KvType::ALL {
         let mut cache = KvCache::new(kv_type, &[KvShape { heads: WIDTH / BLOCK, head_dim: BLOCK }]);
         cache.grow_to(1);
         x.chunks(WIDTH).enumerate().for_each(|(position, row)| cache.write(0, &[0], position, row, row));
-        kernels.attention(&cache, 0, &[Segment { start: 0, len: TOKENS, pages: vec![0] }], 0.2, &x, &mut out);
+        let segment = Segment { len: TOKENS, pages: vec![0], ..Segment::default() };
+        kernels.attention(&cache, Attention::causal(0, 0.2), &[segment], &x, &mut out);
         results.push((format!("{} attention", kv_type.name()), out.clone()));
     }
     results

@@ -112,6 +112,8 @@ fn integer_products_do_not_saturate_at_extreme_codes_and_activations() {
             let mut block: Vec<_> = [a, a, b, b].into_iter().cycle().take(format.block_bytes()).collect();
             let units = match format {
                 Format::Q6K => 208..210,
+                Format::Q2K => 80..84,
+                Format::Q3K => 108..110,
                 Format::Q4_1 | Format::Q5_1 | Format::Q4K | Format::Q5K => 0..4,
                 _ => 0..2,
             };
@@ -121,6 +123,24 @@ fn integer_products_do_not_saturate_at_extreme_codes_and_activations() {
         let bytes: Vec<_> = codes.iter().flat_map(|&a| codes.map(|b| block(a, b))).flatten().collect();
         let x: Vec<_> = x.chunks(BLOCK).flat_map(|block| block.repeat(format.block_len() / BLOCK)).collect();
         check_product(&every_setup(), format, &bytes, format.block_len(), &x);
+    }
+}
+
+#[test]
+fn narrow_levels_give_the_same_products_even_at_their_extremes() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(9));
+    for (tokens, is_extreme) in [(1, false), (5, true), (29, false), (30, true)] {
+        let (mut weights, mut x) = (values(&mut rng, 50 * 96), values(&mut rng, tokens * 96));
+        for (index, run) in weights.chunks_mut(30).chain(x.chunks_mut(BLOCK)).enumerate().filter(|_| is_extreme) {
+            run.fill([1.0, -1.0][index % 2]);
+        }
+        let bytes = Grid::narrow_q8_0(&weights);
+        let (decoded, blocks) = (Format::Q8_0.decode(&bytes), weights.chunks(BLOCK));
+        for (found, block) in decoded.chunks(BLOCK).zip(blocks) {
+            let step = block.iter().fold(0.0, |largest: f32, x| largest.max(x.abs())) / 64.0;
+            assert!(found.iter().zip(block).all(|(found, x)| (found - x).abs() <= 1.05 * step));
+        }
+        check_product(&setups, Format::Q8_0, &bytes, 96, &x);
     }
 }
 
@@ -169,8 +189,21 @@ fn row_kernels_match_the_standard_library() {
     };
     let mut x: Vec<_> = (-1000..=1000).map(|i| i as f32 / 9.7).collect();
     x.extend([0.0, -0.0, 1e-30, 1e10, -1e10, f32::MAX]);
-    for (&x, found) in x.iter().zip(into(x.len(), &|kernels, out| kernels.silu(&x, out))) {
-        assert_close(found, f64::from(x) / (1.0 + f64::from(-x).exp()));
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let activated =
+        |activation| x.iter().map(|&x| f64::from(x)).zip(into(x.len(), &|k, out| k.activate(activation, &x, out)));
+    activated(Activation::Silu).for_each(|(x, found)| assert_close(found, x * sigmoid(x)));
+    activated(Activation::Sigmoid).for_each(|(x, found)| assert_close(found, sigmoid(x)));
+    activated(Activation::Relu).for_each(|(x, found)| assert_close(found, x.max(0.0)));
+    let curves: [(_, fn(f64) -> f64, _); 3] = [
+        (Activation::Gelu, |x| x / 2.0 * libm::erfc(-x / 2f64.sqrt()), 1e-6),
+        (Activation::GeluTanh, |x| x / 2.0 * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh()), 1e-6),
+        (Activation::Tanh { limit: 30.0 }, |x| 30.0 * (x / 30.0).tanh(), 1e-5),
+    ];
+    for (activation, exact, slack) in curves {
+        for (x, found) in activated(activation) {
+            assert!((f64::from(found) - exact(x)).abs() <= slack * exact(x).abs().max(1.0), "{activation:?} of {x}");
+        }
     }
     for (&x, found) in x.iter().zip(into(1000, &|kernels, out| kernels.shifted_exp(&x[..1000], 0.0, 1.0, out))) {
         assert_close(found, f64::from(x).exp());
@@ -178,7 +211,8 @@ fn row_kernels_match_the_standard_library() {
     for len in [1, 15, 16, 17, 576] {
         let (x, gain) = (values(&mut rng, len), values(&mut rng, len));
         let root = (x.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / len as f64 + 1e-5).sqrt();
-        for (i, found) in into(len, &|kernels, out| kernels.rms_norm(&x, &gain, 1e-5, out)).into_iter().enumerate() {
+        let parts = NormParts { epsilon: 1e-5, gain: Some(&gain), ..NormParts::default() };
+        for (i, found) in into(len, &|kernels, out| kernels.norm(&x, parts, out)).into_iter().enumerate() {
             assert_close(found, f64::from(x[i]) / root * f64::from(gain[i]));
         }
         assert_eq!(
@@ -186,8 +220,33 @@ fn row_kernels_match_the_standard_library() {
             x.iter().copied().fold(f32::MIN, f32::max)
         );
     }
-    let turned = into(4, &|kernels, out| kernels.rotate(&[1.0, 2.0, 3.0, 4.0], &[[0.0, 1.0]], out));
-    assert_eq!(turned, [-2.0, 1.0, -4.0, 3.0]);
+    let turned =
+        |pairing| into(6, &|k, out| k.rotate(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 6, pairing, &[[0.0, 1.0]; 2], out));
+    assert_eq!(turned(Pairing::Neighbours), [-2.0, 1.0, -4.0, 3.0, 5.0, 6.0]);
+    assert_eq!(turned(Pairing::Halves), [-3.0, -4.0, 1.0, 2.0, 5.0, 6.0]);
+    let centered = NormParts { is_centered: true, bias: Some(&[10.0, 20.0]), ..NormParts::default() };
+    assert_eq!(into(2, &|kernels, out| kernels.norm(&[1003.0, 1007.0], centered, out)), [9.0, 21.0]);
+}
+
+#[test]
+fn the_delta_rule_recalls_what_it_was_taught() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(8));
+    for value_dim in [1, 16, 21] {
+        let (keys, taught) =
+            ([[0.6, 0.0, 0.8, 0.0], [0.0, 1.0, 0.0, 0.0]], [(); 2].map(|()| values(&mut rng, value_dim)));
+        let recalled = agreed(&setups, |kernels| {
+            let (mut memory, mut out) = (vec![0.0; DeltaStep::memory_len(4, value_dim)], vec![0.0; value_dim]);
+            for (key, value) in keys.iter().zip(&taught) {
+                kernels.delta_rule(
+                    DeltaStep { query: &keys[0], key, value, decay: 0.5, rate: 1.0 },
+                    &mut memory,
+                    &mut out,
+                );
+            }
+            out
+        });
+        assert!(recalled.iter().zip(&taught[0]).all(|(found, taught)| (found / taught - 0.5).abs() < 1e-6));
+    }
 }
 
 #[test]
@@ -221,13 +280,23 @@ fn sums_of_outer_products_are_right() {
 fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
     let (setups, mut rng) = (every_setup(), Rng::with_seed(5));
     // The last scale makes scores of thousands, whose weights underflow.
-    for (heads, group, head_dim, len, scale) in
-        [(1, 1, 2, 1, 1.0), (2, 3, 24, 530, 0.3), (3, 1, 64, 257, 0.1), (1, 7, 16, 290, 900.0)]
-    {
+    for (heads, group, head_dim, len, scale, reach, source_len, furthest_bias) in [
+        (1, 1, 2, 1, 1.0, Reach::CAUSAL, 0, 0),
+        (2, 3, 24, 530, 0.3, Reach::CAUSAL, 0, 0),
+        (3, 1, 64, 257, 0.1, Reach::CAUSAL, 0, 0),
+        (1, 2, 16, 560, 0.3, Reach::Earlier { window: Some(37) }, 0, 0),
+        (1, 2, 8, 330, 0.3, Reach::CAUSAL, 270, 9),
+        (2, 1, 8, 300, 0.3, Reach::Source, 263, 0),
+        (2, 1, 8, 290, 0.3, Reach::Around { distance: None }, 0, 20),
+        (1, 3, 8, 300, 0.3, Reach::Around { distance: Some(21) }, 0, 0),
+        (1, 7, 16, 290, 900.0, Reach::CAUSAL, 0, 0),
+    ] {
         let (width, kv_width) = (heads * group * head_dim, heads * head_dim);
         // Eighths are exact in f16, and so are their products in f32.
         let mut eighths = |len: usize| (0..len).map(|_| f32::from(rng.i8(-16..=16)) / 8.0).collect::<Vec<_>>();
         let (queries, keys, values) = (eighths(len * width), eighths(len * kv_width), eighths(len * kv_width));
+        let biases: Vec<_> =
+            (0..heads * group).filter(|_| furthest_bias > 0).map(|_| eighths(2 * furthest_bias + 1)).collect();
         let mut pages: Vec<_> = (0..len.div_ceil(PAGE_TOKENS) as u32).collect();
         rng.shuffle(&mut pages);
         let run = |kernels: &Kernels, kv_type, chunk: usize| {
@@ -235,20 +304,19 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
             cache.grow_to(pages.len());
             let stale = vec![f32::NAN; kv_width];
             (0..pages.len() * PAGE_TOKENS).for_each(|position| cache.write(1, &pages, position, &stale, &stale));
-            let mut out = vec![f32::NAN; queries.len()];
-            for (index, (queries, out)) in queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width)).enumerate()
-            {
-                let (start, len) = (index * chunk, queries.len() / width);
-                for at in start..start + len {
-                    cache.write(
-                        1,
-                        &pages,
-                        at,
-                        &keys[at * kv_width..][..kv_width],
-                        &values[at * kv_width..][..kv_width],
-                    );
+            // Attention that looks ahead needs its whole sequence at once.
+            let chunk = if matches!(reach, Reach::Around { .. }) { len } else { chunk };
+            let (mut out, mut written) = (vec![0.0; queries.len()], 0);
+            for start in (source_len..len).step_by(chunk) {
+                let end = len.min(start + chunk);
+                for at in std::mem::replace(&mut written, end)..end {
+                    let row = at * kv_width..(at + 1) * kv_width;
+                    cache.write(1, &pages, at, &keys[row.clone()], &values[row]);
                 }
-                kernels.attention(&cache, 1, &[Segment { start, len, pages: pages.clone() }], scale, queries, out);
+                let (segment, rows) =
+                    (Segment { start, len: end - start, pages: pages.clone(), source_len }, start * width..end * width);
+                let attention = Attention { layer: 1, scale, reach, biases: &biases };
+                kernels.attention(&cache, attention, &[segment], &queries[rows.clone()], &mut out[rows]);
             }
             out
         };
@@ -262,11 +330,26 @@ fn attention_is_right_and_does_not_depend_on_chunking_or_stale_pages() {
         }
         // Rounding moves a value by up to 2 / 254, and at the last scale it changes which key wins.
         assert!(scale > 1.0 || rough.iter().zip(&found).all(|(rough, found)| (rough - found).abs() < 0.04));
-        for (index, (query, found)) in queries.chunks(head_dim).zip(found.chunks(head_dim)).enumerate() {
-            let (position, first) = (index / (heads * group), index % (heads * group) / group * head_dim);
-            let score =
-                |key: &[f32]| f64::from(query.iter().zip(&key[first..]).map(|(q, k)| q * k).sum::<f32>() * scale);
-            let scores: Vec<_> = keys.chunks(kv_width).take(position + 1).map(score).collect();
+        let rows = queries.chunks(head_dim).zip(found.chunks(head_dim)).enumerate();
+        for (index, (query, found)) in rows.skip(source_len * heads * group) {
+            let (position, head) = (index / (heads * group), index % (heads * group));
+            let (first, sees) = (head / group * head_dim, |at: usize| match reach {
+                Reach::Earlier { window } => {
+                    (source_len..=position).contains(&at) && position - at < window.unwrap_or(len)
+                }
+                Reach::Around { distance } => at.abs_diff(position) <= distance.unwrap_or(len),
+                Reach::Source => at < source_len,
+            });
+            let score = |(at, key): (usize, &[f32])| {
+                let offset = (at + furthest_bias).saturating_sub(position).min(2 * furthest_bias);
+                let product = query.iter().zip(&key[first..]).map(|(q, k)| q * k).sum::<f32>() * scale;
+                if sees(at) {
+                    f64::from(product + biases.get(head).map_or(0.0, |biases| biases[offset]))
+                } else {
+                    f64::MIN
+                }
+            };
+            let scores: Vec<_> = keys.chunks(kv_width).enumerate().map(score).collect();
             let largest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
             for (dim, &found) in found.iter().enumerate() {
@@ -286,7 +369,8 @@ fn a_nan_key_or_value_reaches_its_own_token_and_no_earlier_one() {
             cache.grow_to(1);
             (0..3).for_each(|position| cache.write(0, &[0], position, &[1.0; 2], &[1.0; 2]));
             cache.write(0, &[0], 3, &[key, 1.0], &[value, 1.0]);
-            kernels.attention(&cache, 0, &[Segment { start: 0, len: 4, pages: vec![0] }], 1.0, &[1.0; 8], &mut out);
+            let segment = Segment { len: 4, pages: vec![0], ..Segment::default() };
+            kernels.attention(&cache, Attention::causal(0, 1.0), &[segment], &[1.0; 8], &mut out);
             assert!(out[..6].iter().all(|x| (x - 1.0).abs() < 1e-6) && out[6].is_nan(), "{kv_type:?}: {out:?}");
         }
     }

@@ -1,8 +1,10 @@
 //! The `hone` binary: argument parsing and printing only.
 
 mod commands;
+mod decoding;
 mod options;
 mod terminal;
+mod texts;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,10 @@ enum Command {
     Serve(commands::serve::Args),
     /// Talk to a model in the terminal
     Chat(commands::chat::Args),
+    /// Turn texts into vectors, and show how alike they are
+    Embed(commands::embed::Args),
+    /// Label texts or the words in them, or rank texts for a query
+    Classify(commands::classify::Args),
     /// Measure a model's prefill and decode speed
     Bench(commands::bench::Args),
     /// Show where a model's time goes, op by op, beside the most that this machine can do
@@ -44,6 +50,8 @@ fn main() -> ExitCode {
         Command::Optimize(args) => commands::optimize::run(args),
         Command::Serve(args) => commands::serve::run(args),
         Command::Chat(args) => commands::chat::run(args),
+        Command::Embed(args) => commands::embed::run(args),
+        Command::Classify(args) => commands::classify::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),

@@ -26,13 +26,26 @@ impl std::error::Error for Usage {}
 
 #[derive(clap::Args)]
 pub struct ModelArg {
-    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, a checkpoint folder, or a GGUF file
+    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, a checkpoint folder, or a GGUF file
     pub model: PathBuf,
 }
 
 impl ModelArg {
     pub fn open(&self) -> Result<Checkpoint> {
         Ok(Checkpoint::open(&self.model, &Hub::from_env(), &Bars::default())?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct PrecisionArg {
+    /// Round the model's float weights to 8 bits as they are loaded, for speed and memory
+    #[arg(long)]
+    pub int8: bool,
+}
+
+impl PrecisionArg {
+    pub fn apply(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+        Ok(if self.int8 { checkpoint.into_int8()? } else { checkpoint })
     }
 }
 
@@ -95,6 +108,8 @@ pub struct EngineArgs {
     max_memory: Option<u64>,
     #[command(flatten)]
     cache: CacheArgs,
+    #[command(flatten)]
+    pub precision: PrecisionArg,
     /// Neither keep nor share the cache of a prompt's beginning
     #[arg(long)]
     no_prefix_cache: bool,

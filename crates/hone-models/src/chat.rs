@@ -25,18 +25,36 @@ impl Message {
 pub struct ChatTemplate {
     /// A template that does not compile fails only chat, so the model can still complete text.
     environment: Result<Environment<'static>, String>,
+    /// Some multimodal templates read only a list of parts, and drop a plain string without a word.
+    needs_parts: bool,
 }
 
 impl ChatTemplate {
     pub fn new(source: &str, bos_token: &str, eos_token: &str) -> Self {
-        Self { environment: compile(source, bos_token, eos_token).map_err(|error| error.to_string()) }
+        const PROBE: &str = "314159";
+        let environment = compile(source, bos_token, eos_token).map_err(|error| error.to_string());
+        let template = Self { environment, needs_parts: false };
+        let shows = |as_parts| {
+            template.render_as(&[Message::new("user", PROBE)], as_parts).is_ok_and(|text| text.contains(PROBE))
+        };
+        Self { needs_parts: !shows(false) && shows(true), ..template }
     }
 
     /// The conversation as the model reads it, ending where the assistant's reply begins.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
+        self.render_as(messages, self.needs_parts)
+    }
+
+    fn render_as(&self, messages: &[Message], as_parts: bool) -> Result<String> {
+        let in_parts = |Message { role, content }: &Message| serde_json::json!({"role": role, "content": [{"type": "text", "text": content}]});
+        let messages = if as_parts {
+            Value::from(Serde(messages.iter().map(in_parts).collect::<Vec<_>>()))
+        } else {
+            Value::from(Serde(messages))
+        };
         let environment = self.environment.as_ref().map_err(|error| Error::ChatTemplate(error.clone()))?;
         let context = minijinja::context! {
-            messages => Value::from(Serde(messages)),
+            messages,
             add_generation_prompt => true,
             tools => Value::from(()),
             documents => Value::from(()),

@@ -3,13 +3,48 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hone_graph::{Graph, WeightInfo};
+use hone_graph::{Format, Graph, Pooling, Shape, WeightInfo};
 use hone_io::Progress;
 
-use crate::family::Family;
+use crate::architecture::{Architecture, Kind, Purpose, Settings, llama_cpp_caveats, stays_float};
 use crate::folder::Folder;
 use crate::gguf::{self, Metadata};
-use crate::{Codec, Error, Hub, Result, Tensors, Tokenizer};
+use crate::hub::Snapshot;
+use crate::tensors::Opened;
+use crate::{Codec, Embedding, Error, Generation, Hub, Labels, Result, Tensors, Tokenizer};
+
+/// What a checkpoint's graph does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Generate,
+    Embed,
+    /// Texts, or pairs of them as in reranking.
+    ClassifyText,
+    ClassifyTokens,
+}
+
+impl Task {
+    pub fn name(self) -> &'static str {
+        self.words().0
+    }
+
+    pub(crate) fn describe(self) -> &'static str {
+        self.words().1
+    }
+
+    pub(crate) fn command(self) -> &'static str {
+        self.words().2
+    }
+
+    fn words(self) -> (&'static str, &'static str, &'static str) {
+        match self {
+            Self::Generate => ("generation", "generates text", "chat"),
+            Self::Embed => ("embedding", "only turns text into vectors", "embed"),
+            Self::ClassifyText => ("text-classification", "classifies texts", "classify"),
+            Self::ClassifyTokens => ("token-classification", "classifies tokens", "classify"),
+        }
+    }
+}
 
 pub struct Checkpoint {
     /// The hub id, or the name of the folder or file.
@@ -17,38 +52,87 @@ pub struct Checkpoint {
     /// The hub commit, for a model from the hub.
     pub revision: Option<String>,
     pub architecture: &'static str,
+    pub task: Task,
     pub graph: Graph,
     /// The most positions that the model was trained for.
     pub context: usize,
     pub tensors: Tensors,
     pub codec: Arc<Codec>,
+    pub generation: Generation,
+    pub embedding: Embedding,
+    pub labels: Labels,
     /// Every file that the model was read from.
     pub files: Vec<PathBuf>,
-    metadata: Metadata,
+    body: Body,
+}
+
+/// What a graph is built from, beside the tensors.
+pub(crate) struct Body {
+    pub architecture: &'static Architecture,
+    pub metadata: Metadata,
 }
 
 /// What a folder or a GGUF file gives.
 pub(crate) struct Parts {
-    pub metadata: Metadata,
+    pub body: Body,
+    pub task: Task,
     pub tensors: Tensors,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
+    pub embedding: Embedding,
+    pub labels: Labels,
     pub files: Vec<PathBuf>,
+}
+
+impl Body {
+    fn settings(&self, tensors: &Tensors) -> Result<Settings> {
+        Settings::read(self.architecture, &self.metadata, tensors)
+    }
+}
+
+impl Parts {
+    fn of_gguf<'a>(name: &std::ffi::OsStr, open: impl FnMut(&std::ffi::OsStr) -> Result<Opened<'a>>) -> Result<Self> {
+        let (metadata, tensors) = gguf::read(name, open, |metadata| Architecture::of_gguf(metadata).map(drop))?;
+        let (tokenizer, architecture) = (Arc::new(Tokenizer::from_gguf(&metadata)?), Architecture::of_gguf(&metadata)?);
+        let (embedding, files) = (Embedding::of_gguf(&metadata, architecture, &tensors)?, tensors.files.clone());
+        let body = Body { architecture, metadata };
+        Ok(Self { body, task: Task::Generate, tensors, tokenizer, embedding, labels: Labels::default(), files })
+    }
+
+    /// The header is judged before the weights are downloaded.
+    fn of_hub_gguf(snapshot: &Snapshot<'_>, name: &str) -> Result<Self> {
+        let lacks = |part: &str| Error::from(snapshot.lacks(part));
+        if snapshot.is_unknown(name) {
+            let peek = |part: &str| snapshot.peek(part)?.ok_or_else(|| lacks(part));
+            judge_headers(Self::of_gguf(name.as_ref(), |part| peek(&part.to_string_lossy())))?;
+        }
+        let fetch = |part: &str| Opened::local(&snapshot.file(part)?.ok_or_else(|| lacks(part))?);
+        Self::of_gguf(name.as_ref(), |part| fetch(&part.to_string_lossy()))
+    }
+}
+
+/// Refuses what would be refused once downloaded. A header that could not be fetched is left to the download.
+pub(crate) fn judge_headers(parts: Result<Parts>) -> Result<()> {
+    match parts.and_then(|parts| Checkpoint::assemble(String::new(), None, parts)) {
+        Ok(_) | Err(Error::Io(hone_io::Error::Io { .. })) => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
 impl Checkpoint {
     /// Opens a GGUF file, a folder or, if no such path exists, a hub id, which is downloaded as needed.
     pub fn open(model: impl AsRef<Path>, hub: &Hub, progress: &dyn Progress) -> Result<Self> {
         let path = model.as_ref();
-        match path.to_str().filter(|id| !path.exists() && Hub::is_id(id)) {
-            Some(id) => {
-                let snapshot = hub.snapshot(id, progress)?;
-                let model =
-                    Self::assemble(id.to_owned(), Some(snapshot.commit.clone()), Folder::Hub(&snapshot).read()?)?;
-                snapshot.make_current();
-                Ok(model)
-            }
-            None => Self::open_path(path),
-        }
+        let Some((id, tag)) = path.to_str().filter(|_| !path.exists()).and_then(Hub::parse_id) else {
+            return Self::open_path(path);
+        };
+        let (snapshot, file) = match tag {
+            Some(tag) => hub.tagged(id, tag, progress).map(|(snapshot, file)| (snapshot, Some(file)))?,
+            None => (hub.snapshot(id, progress)?, None),
+        };
+        let parts = file.map_or_else(|| Folder::Hub(&snapshot).read(), |file| Parts::of_hub_gguf(&snapshot, &file))?;
+        let model = Self::assemble(path.to_string_lossy().into_owned(), Some(snapshot.commit.clone()), parts)?;
+        snapshot.make_current();
+        Ok(model)
     }
 
     pub fn open_path(path: &Path) -> Result<Self> {
@@ -56,31 +140,111 @@ impl Checkpoint {
             return Err(Error::NotFound(path.display().to_string()));
         }
         let whole_path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        let name = whole_path.file_name().map_or("model".into(), |name| name.to_string_lossy());
+        let name = whole_path.file_name().unwrap_or("model".as_ref());
         if path.is_dir() {
-            return Self::assemble(name.into_owned(), None, Folder::Local(path).read()?);
+            return Self::assemble(name.to_string_lossy().into_owned(), None, Folder::Local(path).read()?);
         }
-        let (metadata, tensors) = gguf::read(path, |metadata| Family::of_metadata(metadata).map(drop))?;
-        let parts = Parts { tokenizer: Tokenizer::from_gguf(&metadata)?, metadata, tensors, files: vec![path.into()] };
-        Self::assemble(name.strip_suffix(".gguf").unwrap_or(&name).to_owned(), None, parts)
+        let parts = Parts::of_gguf(name, |part| Opened::local(&path.with_file_name(part)))?;
+        Self::assemble(gguf::parse_name(&name.to_string_lossy()).0.to_owned(), None, parts)
     }
 
     fn assemble(name: String, revision: Option<String>, parts: Parts) -> Result<Self> {
-        let Parts { metadata, tensors, tokenizer, files } = parts;
-        let family = Family::of_metadata(&metadata)?;
-        let graph = family.graph(&metadata, &tensors)?;
-        let (architecture, context) = (family.architecture, family.context(&metadata)?);
-        let codec = Arc::new(Codec::new(tokenizer, &metadata, graph.value(graph.outputs[0]).width)?);
-        Ok(Self { name, revision, architecture, graph, context, tensors, codec, files, metadata })
+        let Parts { body, task, mut tensors, tokenizer, embedding, labels, files } = parts;
+        let (settings, count) = (body.settings(&tensors)?, labels.names.len());
+        settings.prune(&mut tensors);
+        let purpose = match task {
+            Task::Generate => Purpose::Generate,
+            Task::Embed => embedding.purpose()?,
+            Task::ClassifyText => Purpose::Classify { pooling: Some(labels.pooling), labels: count },
+            Task::ClassifyTokens => Purpose::Classify { pooling: None, labels: count },
+        };
+        let graph = settings.graph(&body.metadata, &tensors, purpose)?;
+        settings.check_all_used(&graph, &tensors)?;
+        let codec = Arc::new(Codec::new(tokenizer, &body.metadata, graph.weights[0].shape.rows())?);
+        let (architecture, context, generation) =
+            (body.architecture.name, settings.context, Generation::read(&body.metadata)?);
+        Ok(Self {
+            name,
+            revision,
+            architecture,
+            task,
+            graph,
+            context,
+            tensors,
+            codec,
+            generation,
+            embedding,
+            labels,
+            files,
+            body,
+        })
     }
 
-    /// The name without its hub owner.
-    pub fn short_name(&self) -> &str {
-        self.name.rsplit('/').next().unwrap_or_default()
+    /// Refuses a model that does none of `tasks`. `wanted` completes "it cannot".
+    pub fn require(&self, tasks: &[Task], wanted: &'static str) -> Result<()> {
+        match tasks.contains(&self.task) {
+            true => Ok(()),
+            false => Err(Error::WrongTask { model: self.name.clone(), task: self.task, wanted }),
+        }
+    }
+
+    /// Refuses anything but a decoder that generates text. `job` is the subject of "is not supported".
+    pub fn require_decoder(&self, job: &str) -> Result<()> {
+        match (self.task, self.body.architecture.kind) {
+            (Task::Generate, Kind::Decoder) => Ok(()),
+            (Task::Generate, _) => {
+                Err(Error::Unsupported(format!("{job} an encoder-decoder, which {} is,", self.name)))
+            }
+            _ => {
+                Err(Error::Unsupported(format!("{job} a model that {}, as {} does,", self.task.describe(), self.name)))
+            }
+        }
+    }
+
+    /// The same model with a graph that gives a vector for each text: by `pooling`, or else by its own.
+    pub fn into_embedder(mut self, pooling: Option<Pooling>) -> Result<Self> {
+        self.require(&[Task::Generate, Task::Embed], "embed them")?;
+        if self.graph.has_source() {
+            self.context /= 2;
+        }
+        self.embedding.pooling = pooling.unwrap_or(self.embedding.pooling);
+        self.graph =
+            self.body.settings(&self.tensors)?.graph(&self.body.metadata, &self.tensors, self.embedding.purpose()?)?;
+        Ok(Self { task: Task::Embed, ..self })
+    }
+
+    /// The same model with its float matrices rounded to 8 bits as they are read.
+    pub fn into_int8(mut self) -> Result<Self> {
+        let is_rounded = |weight: &&mut WeightInfo| {
+            let has_blocks = weight.shape.columns().is_multiple_of(Format::Q8_0.block_len());
+            weight.format.is_float()
+                && has_blocks
+                && !stays_float(weight)
+                && !matches!(weight.shape, Shape::Mapped { .. })
+        };
+        let rounded: Vec<_> = self.graph.weights.iter_mut().filter(is_rounded).collect();
+        if rounded.is_empty() {
+            return Err(Error::Unsupported(format!("--int8 for {}, which has no float matrices to round,", self.name)));
+        }
+        // Generating waits for memory, so only whole texts gain by the faster product.
+        let is_narrow = self.task != Task::Generate;
+        for weight in rounded {
+            weight.format = Format::Q8_0;
+            self.tensors
+                .change(&weight.name, &weight.shape.dims(), |tensor| tensor.rounded(weight.name.clone(), is_narrow));
+        }
+        Ok(self)
+    }
+
+    /// The name without its hub owner, and fit for a file.
+    pub fn short_name(&self) -> String {
+        let (id, tag) = self.name.split_once(':').filter(|_| self.revision.is_some()).unwrap_or((&self.name, ""));
+        let last = |path: &'_ str| path.rsplit('/').next().unwrap_or_default().trim_end_matches(".gguf").to_owned();
+        if tag.is_empty() { last(id) } else { format!("{}-{}", last(id), last(tag)) }
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.graph.value(self.graph.outputs[0]).width
+        self.graph.weights[0].shape.rows()
     }
 
     /// Every tensor: first the constants that no op reads, then the graph's weights in their order.
@@ -92,15 +256,24 @@ impl Checkpoint {
 
     /// Everything that a GGUF copy of this model needs beside its tensors.
     pub fn gguf_metadata(&self) -> Result<Metadata> {
-        let mut metadata = self.metadata.clone();
+        if !self.embedding.dense.is_empty() {
+            return Err(Error::Unsupported("writing to GGUF a model with sentence-transformers' Dense modules".into()));
+        }
+        let mut metadata = self.body.metadata.clone();
         if metadata.texts("tokenizer.ggml.tokens")?.is_none() {
             self.codec.tokenizer.write_gguf(self.vocabulary(), &mut metadata)?;
         }
         if metadata.text("general.name")?.is_none() {
-            metadata.set("general.name", self.short_name());
+            metadata.set("general.name", &self.short_name()[..]);
         }
-        // These describe how the source file was made.
+        // These describe how the source file was made, or blocks that were left out.
         ["quantize.", "split."].into_iter().for_each(|prefix| metadata.remove_prefixed(prefix));
+        self.body.settings(&self.tensors)?.forget_drafting_blocks(&mut metadata);
         Ok(metadata)
+    }
+
+    /// Where llama.cpp would not run a GGUF copy of this model as hone does.
+    pub fn llama_cpp_caveats(&self) -> Result<Vec<String>> {
+        Ok(llama_cpp_caveats(&self.body.settings(&self.tensors)?, &self.body.metadata, &self.tensors))
     }
 }

@@ -1,10 +1,16 @@
 //! A model's way with text: its tokenizer, chat template and stop tokens.
 
+use std::sync::Arc;
+
 use crate::gguf::Metadata;
-use crate::{ChatTemplate, Error, Message, Result, Tokenizer};
+use crate::{ChatTemplate, Error, Marked, Message, Result, Tokenizer};
 
 pub(crate) const BOS_KEY: &str = "tokenizer.ggml.bos_token_id";
 pub(crate) const ADD_BOS_KEY: &str = "tokenizer.ggml.add_bos_token";
+pub(crate) const ADD_EOS_KEY: &str = "tokenizer.ggml.add_eos_token";
+/// The token that ends a whole text, which need not be the end token.
+pub(crate) const TRAILING_KEY: &str = "hone.trailing_token_id";
+pub(crate) const REPLY_START_KEY: &str = "t5.decoder_start_token_id";
 pub(crate) const TEMPLATE_KEY: &str = "tokenizer.chat_template";
 /// GGUF has room for three stop tokens, in these keys.
 pub(crate) const STOP_KEYS: [&str; 3] =
@@ -12,8 +18,17 @@ pub(crate) const STOP_KEYS: [&str; 3] =
 /// The exact list, in files that hone wrote.
 pub(crate) const STOP_LIST_KEY: &str = "hone.stop_token_ids";
 /// Other writers leave some stop tokens out of the keys, because llama.cpp knows them by these names.
-const STOP_NAMES: [&str; 7] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
+const STOP_NAMES: [&str; 9] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
+];
 
 const RUN_BYTES: usize = 16 << 10;
 /// What the tokenizer holds for each byte of text, as measured.
@@ -21,15 +36,18 @@ const MEMORY_PER_BYTE: usize = 128;
 
 /// How a model turns text and conversations into tokens, and where it stops.
 pub struct Codec {
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     pub stop_tokens: Vec<u32>,
     /// The token that every sequence starts with, if the model wants one.
     pub leading_token: Option<u32>,
+    /// What an encoder-decoder's reply starts from.
+    pub reply_start: Option<u32>,
+    trailing_token: Option<u32>,
     template: Option<ChatTemplate>,
 }
 
 impl Codec {
-    pub(crate) fn new(tokenizer: Tokenizer, metadata: &Metadata, vocabulary: usize) -> Result<Self> {
+    pub(crate) fn new(tokenizer: Arc<Tokenizer>, metadata: &Metadata, vocabulary: usize) -> Result<Self> {
         let ids = tokenizer.id_limit();
         if ids > vocabulary {
             return Err(Error::Invalid(format!("its tokenizer has {ids} tokens, but its embedding only {vocabulary}")));
@@ -46,16 +64,22 @@ impl Codec {
                 named.map(|name| tokenizer.token_id(name)).chain(keyed).flatten().collect()
             }
         };
+        stop_tokens.retain(|&id| (id as usize) < vocabulary);
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
-        // Without the key, llama.cpp adds the token for these two kinds of vocabulary.
-        let usually_adds = metadata.text("tokenizer.ggml.model")? == Some("llama")
-            || metadata.text("tokenizer.ggml.pre")?.is_some_and(|name| name.starts_with("llama"));
+        // Without the key, llama.cpp adds the token for these kinds of vocabulary.
+        let usually_adds = matches!(metadata.text("tokenizer.ggml.model")?, Some("llama" | "gemma4"))
+            || metadata
+                .text("tokenizer.ggml.pre")?
+                .is_some_and(|name| name.starts_with("llama") || ["lfm2", "tekken"].contains(&name));
         let (bos, eos) = (token(BOS_KEY)?, token(STOP_KEYS[0])?);
         let adds_bos = metadata.flag(ADD_BOS_KEY)?.unwrap_or(usually_adds);
         let text = |id: Option<u32>| id.and_then(|id| tokenizer.token_text(id)).unwrap_or_default();
         let template = metadata.text(TEMPLATE_KEY)?.map(|source| ChatTemplate::new(source, &text(bos), &text(eos)));
-        Ok(Self { tokenizer, stop_tokens, leading_token: bos.filter(|_| adds_bos), template })
+        let trailing_token =
+            token(TRAILING_KEY)?.or(eos.filter(|_| metadata.flag(ADD_EOS_KEY).is_ok_and(|adds| adds == Some(true))));
+        let (leading_token, reply_start) = (bos.filter(|_| adds_bos), token(REPLY_START_KEY)?);
+        Ok(Self { tokenizer, stop_tokens, leading_token, reply_start, trailing_token, template })
     }
 
     pub fn can_chat(&self) -> bool {
@@ -68,7 +92,34 @@ impl Codec {
         if let Some(leading) = self.leading_token.filter(|leading| tokens.first() != Some(leading)) {
             tokens.insert(0, leading);
         }
+        // An encoder reads a whole text, and a decoder the start of one.
+        let trailing =
+            self.trailing_token.filter(|trailing| self.reply_start.is_some() && tokens.last() != Some(trailing));
+        tokens.extend(trailing);
         Ok(tokens)
+    }
+
+    /// A whole text or a pair of them, as a model that embeds or classifies reads it. If there are more than `most`
+    /// tokens, the longer text loses its end or, unless `truncates`, it is refused.
+    pub fn encode_whole(&self, text: &str, second: Option<&str>, most: usize, truncates: bool) -> Result<Marked> {
+        let (largest, bytes) = (most_prompt_bytes(most), text.len().max(second.map_or(0, str::len)));
+        if bytes > largest && !truncates {
+            return Err(Error::TextTooLong { counted: format!("{bytes} bytes"), most });
+        }
+        let [text, second] =
+            [Some(text), second].map(|text| text.map(|text| &text[..text.floor_char_boundary(largest)]));
+        let marked = self.tokenizer.encode_marked(
+            text.unwrap_or_default(),
+            second,
+            [self.leading_token, self.trailing_token],
+            most,
+        )?;
+        match marked.lost {
+            lost @ 1.. if !truncates => {
+                Err(Error::TextTooLong { counted: format!("{} tokens", marked.ids.len() + lost), most })
+            }
+            lost => Ok(Marked { lost: lost.max((bytes > largest).into()), ..marked }),
+        }
     }
 
     /// The tokens of a conversation that awaits a reply. The template supplies any leading token.

@@ -1,46 +1,86 @@
 //! Reads a `transformers` checkpoint folder, on disk or on the hub, into GGUF's terms.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hone_io::{read_json, read_text};
 use serde_json::Value as Json;
 
-use crate::checkpoint::Parts;
-use crate::codec::{ADD_BOS_KEY, BOS_KEY, STOP_KEYS, STOP_LIST_KEY, TEMPLATE_KEY};
-use crate::family::{Config, Family};
-use crate::gguf::Metadata;
-use crate::hub::Snapshot;
-use crate::{Error, Result, Tensors, Tokenizer, safetensors};
+use crate::checkpoint::{Body, Parts, judge_headers};
+use crate::config::Config;
+use crate::family::Mapped;
+use crate::hub::{Snapshot, is_inside};
+use crate::safetensors::{self, StoredTensors};
+use crate::tensors::Opened;
+use crate::{Embedding, Error, Labels, Result, Task, Tensors, Tokenizer, token_settings};
 
 const MAX_TEXT_BYTES: u64 = 256_000_000;
+const WEIGHTS: &str = "model.safetensors";
 
+#[derive(Clone, Copy)]
 pub(crate) enum Folder<'a> {
     Local(&'a Path),
     Hub(&'a Snapshot<'a>),
 }
 
 /// A folder, and the files read from it so far.
-struct Reader<'a> {
+#[derive(Clone)]
+pub(crate) struct Reader<'a> {
     folder: Folder<'a>,
     files: Vec<PathBuf>,
+    /// Whether weights that are not in the cache are left on the hub, and only their headers read.
+    peeks: bool,
 }
 
 impl Folder<'_> {
     /// The weights come last, so that a model that would be refused is never downloaded.
     pub(crate) fn read(self) -> Result<Parts> {
-        let mut reader = Reader { folder: self, files: Vec::new() };
-        let config: Json = read_json(&reader.required("config.json")?, MAX_TEXT_BYTES)?;
-        let (family, mut metadata) = Family::of_config(&Config(&config))?;
-        let tokenizer = Tokenizer::from_json(&read_text(&reader.required("tokenizer.json")?, MAX_TEXT_BYTES)?)?;
-        reader.read_token_settings(&config, &tokenizer, &mut metadata)?;
-        let mut tensors = reader.read_tensors()?;
-        family.adopt(&Config(&config), &metadata, &mut tensors)?;
-        Ok(Parts { metadata, tensors, tokenizer, files: reader.files })
+        let mut reader = Reader { folder: self, files: Vec::new(), peeks: false };
+        let json = reader.required_json("config.json")?;
+        let mut mapped = Mapped::of(Config { json: &json, file: "config.json" })?;
+        let (architecture, task) = (mapped.architecture(), mapped.task);
+        let (labels, mut embedding) = match task {
+            Task::ClassifyText | Task::ClassifyTokens => {
+                (Labels::read(Config { json: &json, file: "config.json" })?, Embedding::plain(architecture))
+            }
+            _ => (Labels::default(), Embedding::of_folder(&mut reader, architecture, &mut mapped.metadata)?),
+        };
+        let settings = reader.optional_json("tokenizer_config.json")?;
+        let tokenizer = Arc::new(reader.read_tokenizer(&json, &settings)?);
+        token_settings::read(&mut reader, [&json, &mapped.config], &settings, &tokenizer, task, &mut mapped.metadata)?;
+        embedding.most_tokens =
+            embedding.most_tokens.or(settings["model_max_length"].as_u64().map(|count| count as usize));
+
+        let parts = |mut reader: Reader<'_>| {
+            let tensors = reader.read_tensors(&mapped, &embedding)?;
+            let (body, tokenizer) = (Body { architecture, metadata: mapped.metadata.clone() }, Arc::clone(&tokenizer));
+            Ok(Parts {
+                body,
+                task,
+                tensors,
+                tokenizer,
+                embedding: embedding.clone(),
+                labels: labels.clone(),
+                files: reader.files,
+            })
+        };
+        if let Self::Hub(snapshot) = self
+            && !snapshot.has_cached(".safetensors")
+        {
+            judge_headers(parts(Reader { peeks: true, ..reader.clone() }))?;
+        }
+        let parts = parts(reader)?;
+        if mapped.is_multimodal {
+            tracing::warn!(
+                "only the text model of this multimodal checkpoint is loaded; its image and audio parts are left out"
+            );
+        }
+        Ok(parts)
     }
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     fn optional(&mut self, name: &str) -> Result<Option<PathBuf>> {
         let path = match &self.folder {
             Folder::Local(folder) => Some(folder.join(name)).filter(|path| path.exists()),
@@ -48,10 +88,6 @@ impl Reader<'_> {
         };
         self.files.extend(path.clone());
         Ok(path)
-    }
-
-    fn required(&mut self, name: &str) -> Result<PathBuf> {
-        self.optional(name)?.ok_or_else(|| self.lacks(name))
     }
 
     fn lacks(&self, what: &str) -> Error {
@@ -62,7 +98,7 @@ impl Reader<'_> {
     }
 
     /// Away from the hub, a file that is not in the cache may yet exist.
-    fn warn_if_unknown(&self, name: &str) {
+    pub(crate) fn warn_if_unknown(&self, name: &str) {
         if matches!(self.folder, Folder::Hub(snapshot) if snapshot.is_unknown(name)) {
             tracing::warn!(
                 "{name} is not in the cache; if the model has one, its chat template or stop tokens may be missing"
@@ -70,73 +106,93 @@ impl Reader<'_> {
         }
     }
 
-    fn optional_json(&mut self, name: &str) -> Result<Json> {
+    pub(crate) fn optional_text(&mut self, name: &str) -> Result<Option<String>> {
+        Ok(self.optional(name)?.map(|path| read_text(&path, MAX_TEXT_BYTES)).transpose()?)
+    }
+
+    pub(crate) fn optional_json(&mut self, name: &str) -> Result<Json> {
         Ok(self.optional(name)?.map(|path| read_json(&path, MAX_TEXT_BYTES)).transpose()?.unwrap_or_default())
     }
 
-    fn read_token_settings(&mut self, config: &Json, tokenizer: &Tokenizer, metadata: &mut Metadata) -> Result<()> {
-        let settings = self.optional_json("tokenizer_config.json")?;
-        let special_tokens = self.optional_json("special_tokens_map.json")?;
-        let generation = self.optional_json("generation_config.json")?;
-        ["tokenizer_config.json", "generation_config.json"].iter().for_each(|name| self.warn_if_unknown(name));
-        let named = |key: &str| {
-            let mut entries = [&settings[key], &special_tokens[key]].into_iter();
-            tokenizer.token_id(entries.find_map(|entry| entry.as_str().or(entry["content"].as_str()))?)
-        };
-        let numbered = |entry: &Json| -> Vec<u32> {
-            let list = entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice);
-            let ids = list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
-            ids.filter(|&id| tokenizer.token_text(id).is_some()).collect()
-        };
-
-        let leading = tokenizer.leading_token()?;
-        if let Some(bos) = leading.or(named("bos_token")).or(numbered(&config["bos_token_id"]).pop()) {
-            metadata.set(BOS_KEY, bos);
-        }
-        metadata.set(ADD_BOS_KEY, settings["add_bos_token"].as_bool().unwrap_or(leading.is_some()));
-
-        let mut stops: Vec<_> = named("eos_token").into_iter().collect();
-        for id in [numbered(&generation["eos_token_id"]), numbered(&config["eos_token_id"])].concat() {
-            if !stops.contains(&id) {
-                stops.push(id);
-            }
-        }
-        STOP_KEYS.iter().zip(&stops).for_each(|(key, &id)| metadata.set(key, id));
-        metadata.set(STOP_LIST_KEY, stops.into_iter().map(|id| id as i32).collect::<Vec<_>>());
-
-        let own_file =
-            self.optional("chat_template.jinja")?.map(|path| read_text(&path, MAX_TEXT_BYTES)).transpose()?;
-        let listed =
-            settings["chat_template"].as_array().into_iter().flatten().find(|entry| entry["name"] == "default");
-        let inline = listed.map_or(&settings["chat_template"], |entry| &entry["template"]).as_str();
-        match own_file.as_deref().or(inline) {
-            Some(template) => metadata.set(TEMPLATE_KEY, template),
-            None => self.warn_if_unknown("chat_template.jinja"),
-        }
-        Ok(())
+    pub(crate) fn required_json(&mut self, name: &str) -> Result<Json> {
+        Ok(read_json(&self.optional(name)?.ok_or_else(|| self.lacks(name))?, MAX_TEXT_BYTES)?)
     }
 
-    fn read_tensors(&mut self) -> Result<Tensors> {
+    /// Older checkpoints have only the vocabulary, and their family says the rest.
+    fn read_tokenizer(&mut self, config: &Json, settings: &Json) -> Result<Tokenizer> {
+        if let Some(json) = self.optional_text("tokenizer.json")? {
+            return Tokenizer::from_json(&json);
+        }
+        let model_type = config["model_type"].as_str().unwrap_or_default();
+        let list = match model_type {
+            "bert" | "distilbert" => self.optional_text("vocab.txt")?,
+            "gpt2" | "roberta" => self.optional_text("merges.txt")?,
+            _ => None,
+        };
+        let (list, added) =
+            (list.ok_or_else(|| self.lacks("tokenizer.json"))?, self.optional_json("added_tokens.json")?);
+        let settings = Config { json: settings, file: "tokenizer_config.json" };
+        match model_type {
+            "bert" | "distilbert" => Tokenizer::from_word_list(&list, settings, &added),
+            _ => Tokenizer::from_merges(
+                self.required_json("vocab.json")?,
+                &list,
+                model_type == "roberta",
+                settings,
+                &added,
+            ),
+        }
+    }
+
+    fn open_weights(&mut self, name: &str) -> Result<Option<Opened<'a>>> {
+        match self.folder {
+            Folder::Hub(snapshot) if self.peeks => snapshot.peek(name),
+            _ => self.optional(name)?.map(|path| Opened::local(&path)).transpose(),
+        }
+    }
+
+    fn read_weights(&mut self, name: &str, stored: &mut StoredTensors) -> Result<()> {
+        let file = self.open_weights(name)?.ok_or_else(|| self.lacks(name))?;
+        safetensors::read_into(file, stored)
+    }
+
+    fn read_tensors(&mut self, mapped: &Mapped, embedding: &Embedding) -> Result<Tensors> {
+        let mut stored = StoredTensors::new();
+        match self.open_weights(WEIGHTS)? {
+            Some(file) => safetensors::read_into(file, &mut stored)?,
+            None => self.shards()?.iter().try_for_each(|shard| self.read_weights(shard, &mut stored))?,
+        }
+        let mut tensors = mapped.adopt(stored)?;
+        for dense in &embedding.dense {
+            let mut stored = StoredTensors::new();
+            self.read_weights(&format!("{}/{WEIGHTS}", dense.folder), &mut stored)?;
+            for (name, tensor) in stored {
+                tensors
+                    .insert(format!("{}.{}", dense.name, name.trim_start_matches("linear.")), tensor.to_floats()?)?;
+            }
+        }
+        tensors.files = self
+            .files
+            .iter()
+            .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
+            .cloned()
+            .collect();
+        Ok(tensors)
+    }
+
+    fn shards(&mut self) -> Result<BTreeSet<String>> {
         #[derive(serde::Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-        let mut tensors = Tensors::default();
-        if let Some(path) = self.optional("model.safetensors")? {
-            safetensors::read_into(&path, &mut tensors)?;
-            return Ok(tensors);
-        }
-        let index_path = self.optional("model.safetensors.index.json")?;
-        let index_path = index_path.ok_or_else(|| self.lacks("model.safetensors (pickled weights are never read)"))?;
-        let index: Index = read_json(&index_path, MAX_TEXT_BYTES)?;
-        for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
-            if !matches!(Path::new(shard).components().collect::<Vec<_>>()[..], [Component::Normal(_)]) {
-                return Err(
-                    hone_io::Error::content(&index_path, format!("{shard:?} is not a file in this folder")).into()
-                );
+        let path = self.optional("model.safetensors.index.json")?;
+        let path = path.ok_or_else(|| self.lacks("model.safetensors (pickled weights are never read)"))?;
+        let shards: BTreeSet<_> = read_json::<Index>(&path, MAX_TEXT_BYTES)?.weight_map.into_values().collect();
+        match shards.iter().find(|shard| !is_inside(shard)) {
+            Some(shard) => {
+                Err(hone_io::Error::content(&path, format!("{shard:?} is not a file in this folder")).into())
             }
-            safetensors::read_into(&self.required(shard)?, &mut tensors)?;
+            None => Ok(shards),
         }
-        Ok(tensors)
     }
 }

@@ -3,23 +3,34 @@
 //! Whatever it was read from, a [`Checkpoint`] has GGUF's metadata keys, tensor names and row order, so there is one
 //! way from there to a graph and one way back to a file.
 
+mod architecture;
 mod chat;
 mod checkpoint;
 mod codec;
+mod config;
+mod embedding;
 mod family;
 mod folder;
+mod generation;
 pub mod gguf;
 mod hub;
+mod labels;
+mod prequantized;
 mod safetensors;
 mod tensors;
+mod token_settings;
 mod tokenizer;
 
+pub use architecture::stays_float;
 pub use chat::{ChatTemplate, Message};
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, Task};
 pub use codec::Codec;
+pub use embedding::Embedding;
+pub use generation::Generation;
 pub use hub::{Hub, HubError};
+pub use labels::Labels;
 pub use tensors::Tensors;
-pub use tokenizer::{TextStream, Tokenizer};
+pub use tokenizer::{Marked, TextStream, Tokenizer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,8 +42,10 @@ pub enum Error {
     NotFound(String),
     #[error("{0} is not supported")]
     Unsupported(String),
-    #[error("the architecture {0:?} is not supported; hone runs the Llama family (\"llama\")")]
-    Architecture(String),
+    #[error("the architecture {found:?} is not supported; hone runs {known}")]
+    Architecture { found: String, known: String },
+    #[error("{model} {}, so it cannot {wanted}; use `hone {}`", task.describe(), task.command())]
+    WrongTask { model: String, task: Task, wanted: &'static str },
     #[error("the model is not valid: {0}")]
     Invalid(String),
     #[error("the tensor {0} has NaN or infinite values, so the checkpoint is damaged; download or export it again")]
@@ -43,6 +56,8 @@ pub enum Error {
     PromptTooLong { counted: usize, context: usize },
     #[error("the prompt has {bytes} bytes, but a context of {context} takes at most {most}; shorten the prompt")]
     PromptTooLarge { bytes: usize, most: usize, context: usize },
+    #[error("it has {counted}, but the model reads at most {most} tokens; shorten it, or pass --truncate")]
+    TextTooLong { counted: String, most: usize },
     #[error("this model has no chat template, so it can only complete plain text")]
     NoChatTemplate,
     #[error("the model's chat template failed: {0}")]

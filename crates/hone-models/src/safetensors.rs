@@ -1,56 +1,80 @@
 //! Reads the header of a safetensors file.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use hone_graph::Format;
 use hone_io::{IoContext, bytes_text};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use crate::tensors::{Location, Tensor, Tensors, damaged};
+use crate::tensors::{Extent, Opened, Tensor};
 use crate::{Error, Result};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Adds the file's tensors to `tensors`, under their own names.
-pub(crate) fn read_into(path: &Path, tensors: &mut Tensors) -> Result<()> {
-    let mut file = File::open(path).doing("open", path)?;
-    let file_len = file.metadata().doing("read", path)?.len();
-    let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).map_err(|_| damaged(path, "it is too short to have a header"))?;
-    if &prefix == b"version " {
-        return Err(
-            hone_io::Error::content(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`").into()
-        );
+/// A tensor of any type, under its own name.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub name: String,
+    pub dtype: Dtype,
+    pub dims: Vec<usize>,
+    pub extent: Extent,
+}
+
+pub(crate) type StoredTensors = BTreeMap<String, Stored>;
+
+impl Stored {
+    pub(crate) fn unsupported(&self) -> Error {
+        Error::Unsupported(format!("the tensor type {:?}, of {:?},", self.dtype, self.name))
     }
-    let header_len = u64::from_le_bytes(prefix);
-    if header_len > MAX_HEADER_BYTES.min(file_len.saturating_sub(8)) {
-        let (claimed, actual) = (bytes_text(header_len), bytes_text(file_len));
-        return Err(damaged(path, format!("it claims a header of {claimed}, in a file of {actual}")));
-    }
-    let mut header = vec![0; header_len as usize];
-    file.read_exact(&mut header).doing("read", path)?;
-    // Deserializing checks that the tensors fill the data without gaps or overlaps, and match their shapes.
-    let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|error| damaged(path, format!("its header is wrong ({error})")))?;
-    let (described, present) = (metadata.data_len() as u64, file_len - 8 - header_len);
-    if described != present {
-        return Err(damaged(path, format!("its header describes {described} bytes of data, but it has {present}")));
-    }
-    let file = tensors.add_file(path)?;
-    for name in metadata.offset_keys() {
-        let info = metadata.info(&name).expect("the name came from the header");
-        let format = match info.dtype {
+
+    pub(crate) fn to_floats(&self) -> Result<Tensor> {
+        let format = match self.dtype {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::Bf16,
-            other => return Err(Error::Unsupported(format!("the tensor type {other:?}, of {name:?},"))),
+            _ => return Err(self.unsupported()),
         };
-        let offset = 8 + header_len + info.data_offsets.0 as u64;
-        tensors.insert(name, Tensor::new(format, info.shape.clone(), Location::File { file, offset }))?;
+        Ok(Tensor::stored(format, self.dims.clone(), self.extent.clone()))
+    }
+}
+
+pub(crate) fn read_into(mut file: Opened<'_>, tensors: &mut StoredTensors) -> Result<()> {
+    let mut prefix = [0; 8];
+    if file.len < 8 {
+        return Err(file.damaged("it is too short to have a header"));
+    }
+    file.reader.read_exact(&mut prefix).doing("read", &file.path)?;
+    if &prefix == b"version " {
+        let problem = "this is a Git LFS pointer, not the weights; run `git lfs pull`";
+        return Err(hone_io::Error::content(&file.path, problem).into());
+    }
+    let header_len = u64::from_le_bytes(prefix);
+    if header_len > MAX_HEADER_BYTES.min(file.len - 8) {
+        let (claimed, actual) = (bytes_text(header_len), bytes_text(file.len));
+        return Err(file.damaged(format!("it claims a header of {claimed}, in a file of {actual}")));
+    }
+    let mut header = vec![0; header_len as usize];
+    file.reader.read_exact(&mut header).doing("read", &file.path)?;
+    // Deserializing checks that the tensors fill the data without gaps or overlaps, and match their shapes.
+    let metadata: Metadata =
+        serde_json::from_slice(&header).map_err(|error| file.damaged(format!("its header is wrong ({error})")))?;
+    let (described, present) = (metadata.data_len() as u64, file.len - 8 - header_len);
+    if described != present {
+        return Err(file.damaged(format!("its header describes {described} bytes of data, but it has {present}")));
+    }
+    for name in metadata.offset_keys() {
+        let info = metadata.info(&name).expect("the name came from the header");
+        let (start, end) = info.data_offsets;
+        if start == end {
+            return Err(Error::Invalid(format!("the tensor {name:?} is empty")));
+        }
+        let extent = file.extent(8 + header_len + start as u64, end - start);
+        let stored = Stored { name: name.clone(), dtype: info.dtype, dims: info.shape.clone(), extent };
+        if tensors.insert(name.clone(), stored).is_some() {
+            return Err(Error::Invalid(format!("it has the tensor {name:?} twice")));
+        }
     }
     Ok(())
 }

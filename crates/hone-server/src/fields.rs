@@ -5,43 +5,25 @@ use std::sync::{Mutex, PoisonError};
 
 use axum::http::StatusCode;
 use hone_engine::{Engine, Request};
-use hone_graph::Sampling;
 use hone_models::{Codec, Message};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use crate::error::ApiError;
+use crate::logprobs::Wanted;
 
 /// OpenAI's default, for `/v1/completions` only.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
 /// Fields of OpenAI's, vLLM's and llama.cpp's that would change the reply, with the values, as JSON, at which they do not.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
-    ("echo", &["false"]),
     ("suffix", &["\"\""]),
-    ("logprobs", &["false"]),
-    ("top_logprobs", &["0"]),
-    ("prompt_logprobs", &[]),
-    ("logit_bias", &["{}"]),
-    ("presence_penalty", &["0"]),
-    ("frequency_penalty", &["0"]),
-    ("repetition_penalty", &["1"]),
-    ("min_p", &["0"]),
     ("min_tokens", &["0"]),
     ("stop_token_ids", &["[]"]),
-    ("use_beam_search", &["false"]),
     ("tools", &["[]"]),
     ("tool_choice", &["\"none\"", "\"auto\""]),
     ("functions", &["[]"]),
     ("function_call", &["\"none\"", "\"auto\""]),
-    ("response_format", &[r#"{"type":"text"}"#]),
-    ("structured_outputs", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
     ("chat_template", &[]),
     ("chat_template_kwargs", &["{}"]),
     ("add_generation_prompt", &["true"]),
@@ -55,10 +37,13 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("store", &["false"]),
     ("web_search_options", &[]),
     ("grammar", &["\"\""]),
-    ("json_schema", &[]),
     ("repeat_penalty", &["1"]),
     ("typical_p", &["1"]),
     ("mirostat", &["0"]),
+    ("bad_words", &["[]"]),
+    ("allowed_token_ids", &[]),
+    ("early_stopping", &["false"]),
+    ("guided_whitespace_pattern", &[]),
     ("n_predict", &["-1"]),
 ];
 
@@ -79,6 +64,8 @@ impl Route {
 
 pub(crate) struct Parsed {
     pub request: Request,
+    pub replies: usize,
+    pub wanted: Wanted,
     pub stream: bool,
     pub include_usage: bool,
 }
@@ -109,7 +96,8 @@ impl Fields {
                 return Err(ApiError::invalid(name, format!("{name} is not supported by this server")));
             }
         }
-        let sampling = self.sampling()?;
+        let wanted = self.wanted(route)?;
+        let (settings, replies) = self.sampling(engine.generation(), wanted.logprobs.is_some())?;
         let count = "a positive whole number";
         let max_tokens = self.take("max_completion_tokens", count)?.or(self.take("max_tokens", count)?);
         let stop = match self.take("stop", "a string or a list of strings")? {
@@ -136,30 +124,26 @@ impl Fields {
                 max_tokens,
             ),
         };
+        let constraint = self.constraint()?;
         self.0.keys().for_each(|name| unknown.log_once(name));
-        let request = Request { prompt, max_tokens, sampling, stop, ignore_eos, is_new_text: route == Route::Chat };
-        Ok(Parsed {
-            request,
-            stream,
-            include_usage: options.is_some_and(|options| options.include_usage == Some(true)),
-        })
-    }
-
-    fn sampling(&mut self) -> Result<Sampling, ApiError> {
-        let top_k = match self.take::<i64>("top_k", "a whole number")?.unwrap_or(0) {
-            ..-1 => return Err(ApiError::invalid("top_k", "top_k must be positive, or 0 or -1 for no limit")),
-            top_k => top_k.max(0) as usize,
+        let compile = |(field, constraint)| {
+            engine.grammars().compile(&constraint).map_err(|error| ApiError::invalid(field, error))
         };
-        let seed = self.take::<serde_json::Number>("seed", "a whole number")?.map(|seed| {
-            let whole = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-            whole.ok_or_else(|| ApiError::invalid("seed", "seed must be a whole number"))
-        });
-        Ok(Sampling {
-            temperature: self.take("temperature", "a number")?.unwrap_or(1.0),
-            top_k,
-            top_p: self.take("top_p", "a number")?.unwrap_or(1.0),
-            seed: seed.transpose()?.unwrap_or_else(|| fastrand::u64(..)),
-        })
+        let (grammar, logprobs) = (constraint.map(compile).transpose()?, wanted.logprobs);
+        let (prompt_logprobs, is_new_text) = (wanted.of_prompt(max_tokens), route == Route::Chat);
+        let request = Request {
+            prompt,
+            max_tokens,
+            stop,
+            ignore_eos,
+            is_new_text,
+            grammar,
+            logprobs,
+            prompt_logprobs,
+            ..settings
+        };
+        let include_usage = options.is_some_and(|options| options.include_usage == Some(true));
+        Ok(Parsed { request, replies, wanted, stream, include_usage })
     }
 }
 

@@ -1,10 +1,13 @@
 //! The HTTP server: OpenAI's completion routes over one engine.
 
 mod body;
+mod constraint;
 mod error;
 mod fields;
+mod logprobs;
 mod reply;
 mod routes;
+mod sampling;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 

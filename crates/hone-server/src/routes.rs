@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::body::BodyBudget;
 use crate::error::ApiError;
 use crate::fields::{Fields, Route, UnknownFields};
-use crate::reply::{Channel, Reply, unix_time};
+use crate::reply::{Reply, unix_time};
 
 struct App {
     engine: Engine,
@@ -79,9 +79,10 @@ async fn generate(app: Arc<App>, route: Route, body: Body) -> Result<Response, A
         let mut fields = Fields::from_body(&body.bytes)?;
         app.check_name(&fields.take::<String>("model", "a string")?.unwrap_or_default())?;
         let parsed = fields.parse(route, &app.engine, &app.unknown_fields)?;
-        let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        let reply = Reply::new(route, app.names[0].clone(), parsed.request.prompt.len(), events);
-        let submitted = app.engine.submit(parsed.request, Channel(sender));
+        let checked = app.engine.limits().check(&parsed.request, parsed.replies);
+        checked.map_err(|error| ApiError::from_engine(error.into(), route.prompt_field()))?;
+        let (reply, channels) = Reply::new(route, app.names[0].clone(), &parsed, app.engine.codec());
+        let submitted = app.engine.submit_many(parsed.request, channels);
         submitted.map_err(|error| ApiError::from_engine(error, route.prompt_field()))?;
         Ok::<_, ApiError>((reply, parsed.stream, parsed.include_usage))
     });

@@ -1,9 +1,11 @@
-//! Tiny Llama checkpoints with seeded random weights, and what `transformers` makes of them.
+//! Tiny checkpoints with seeded random weights, and what `transformers` makes of them.
 //!
-//! `tools/make_fixtures.py` writes the expected values. Run it again after changing anything here.
+//! `tools/make_fixtures.py` writes the expected values, and the config and tensor shapes of every model but the three
+//! Llamas. Run it again after changing anything here.
 
 mod tokenizer;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
@@ -12,10 +14,21 @@ use serde_json::{Value, json};
 
 /// The real model that some tests download.
 pub const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-pub const TINY_MODELS: [&str; 3] = ["smol", "llama3", "llama2"];
+pub const LLAMAS: [&str; 3] = ["smol", "llama3", "llama2"];
+#[rustfmt::skip]
+pub const DECODERS: [&str; 19] = [
+    "smol", "llama3", "llama2", "yarn", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "gemma3",
+    "gemma4", "gemma4_moe", "phi3", "gpt2", "lfm2", "smollm3", "llava", "qwen3_5_vision",
+];
+pub const ENCODER_DECODERS: [&str; 2] = ["t5", "flan"];
+#[rustfmt::skip]
+pub const ENCODERS: [&str; 10] = [
+    "bert", "bert_pairs", "bert_tokens", "distilbert", "roberta", "xlm_roberta", "modernbert", "modernbert_texts",
+    "modernbert_tokens", "qwen3_embedder",
+];
 const VOCABULARY: usize = 300;
 
-/// The expected values for a tiny model, for `"real"`, or for `"blocks"`.
+/// The expected values for a model, for `"blocks"`, or for `"prequantized"`.
 pub fn fixture(name: &str) -> Value {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/{name}.json"));
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
@@ -38,6 +51,10 @@ pub struct TinyModel {
     pub tokenizer: Value,
     pub tokenizer_config: Value,
     pub tensors: Vec<(String, Vec<usize>, Vec<f32>)>,
+    /// Tensors that are written as they are.
+    pub raw_tensors: Vec<(String, Dtype, Vec<usize>, Vec<u8>)>,
+    /// Further JSON files, by their paths.
+    pub files: serde_json::Map<String, Value>,
     pub dtype: Dtype,
     pub shards: usize,
 }
@@ -46,6 +63,7 @@ impl TinyModel {
     /// - `smol`: tied, grouped heads, f32, SmolLM's splitting.
     /// - `llama3`: untied, its own head size, Llama 3's rotary scaling and splitting, bf16 in shards.
     /// - `llama2`: no grouping, linear scaling in the newer config form, f16, pieces, a width that 32 does not divide.
+    /// - Any other: as its fixture describes it.
     pub fn named(name: &str) -> Self {
         let mut config = json!({
             "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu",
@@ -73,10 +91,20 @@ impl TinyModel {
                 let rotary = json!({"rope_type": "linear", "factor": 2.0, "rope_theta": 20000.0});
                 (json!({"intermediate_size": 72, "rope_parameters": rotary}), tokenizer::pieces(), Dtype::F16, 1)
             }
-            other => panic!("there is no tiny model called {other}"),
+            other => return Self::described(&fixture(other)),
         };
         config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
-        Self { tensors: random_tensors(&config), config, tokenizer, tokenizer_config, dtype, shards }
+        let (tensors, raw_tensors, files) = (random_tensors(llama_shapes(&config)), Vec::new(), Default::default());
+        Self { tensors, raw_tensors, files, config, tokenizer, tokenizer_config, dtype, shards }
+    }
+
+    fn described(fixture: &Value) -> Self {
+        let shapes = fixture["shapes"].as_object().unwrap().iter();
+        let shapes = shapes.map(|(name, shape)| (name.clone(), serde_json::from_value(shape.clone()).unwrap()));
+        let (tokenizer, tokenizer_config) = tokenizer::named(fixture["tokenizer"].as_str().unwrap());
+        let (config, files) = (fixture["config"].clone(), fixture["files"].as_object().cloned().unwrap_or_default());
+        let (tensors, raw_tensors) = (random_tensors(shapes.collect()), Vec::new());
+        Self { tensors, raw_tensors, files, config, tokenizer, tokenizer_config, dtype: Dtype::F32, shards: 1 }
     }
 
     pub fn tensor(&mut self, name: &str) -> &mut Vec<f32> {
@@ -86,24 +114,38 @@ impl TinyModel {
     /// Writes the checkpoint as the folder `parent/name`.
     pub fn write(&self, parent: &Path, name: &str) -> PathBuf {
         let folder = parent.join(name);
-        std::fs::create_dir_all(&folder).unwrap();
-        let write_json = |file: &str, value: &Value| std::fs::write(folder.join(file), format!("{value:#}")).unwrap();
+        let write = |file: &str, contents: &[u8]| {
+            std::fs::create_dir_all(folder.join(file).parent().unwrap()).unwrap();
+            std::fs::write(folder.join(file), contents).unwrap();
+        };
+        let write_json = |file: &str, value: &Value| write(file, format!("{value:#}").as_bytes());
         write_json("config.json", &self.config);
-        write_json("tokenizer.json", &self.tokenizer);
-        write_json("tokenizer_config.json", &self.tokenizer_config);
-        let mut weight_map = serde_json::Map::new();
-        for (index, shard) in self.tensors.chunks(self.tensors.len().div_ceil(self.shards)).enumerate() {
-            let file = match self.shards {
-                1 => "model.safetensors".to_owned(),
-                shards => format!("model-{:05}-of-{shards:05}.safetensors", index + 1),
-            };
-            let stored: Vec<_> = shard.iter().map(|(_, _, values)| self.stored(values)).collect();
-            let views = shard.iter().zip(&stored).map(|((name, shape, _), bytes)| {
-                weight_map.insert(name.clone(), json!(file));
-                (name, TensorView::new(self.dtype, shape.clone(), bytes).unwrap())
-            });
-            std::fs::write(folder.join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
+        match self.tokenizer.as_str() {
+            Some(word_list) => write("vocab.txt", word_list.as_bytes()),
+            None => write_json("tokenizer.json", &self.tokenizer),
         }
+        write_json("tokenizer_config.json", &self.tokenizer_config);
+        self.files.iter().for_each(|(file, value)| write_json(file, value));
+
+        let floats = self
+            .tensors
+            .iter()
+            .map(|(name, shape, values)| (name.clone(), self.dtype, shape.clone(), self.stored(values)));
+        let all: Vec<_> = floats.chain(self.raw_tensors.iter().cloned()).collect();
+        let (mut files, mut weight_map) = (BTreeMap::<_, Vec<_>>::new(), serde_json::Map::new());
+        for (index, (name, dtype, shape, bytes)) in all.iter().enumerate() {
+            let (file, name) = match (name.split_once('/'), self.shards) {
+                (Some((module, name)), _) => (format!("{module}/model.safetensors"), name),
+                (None, 1) => ("model.safetensors".to_owned(), &name[..]),
+                (None, shards) => (
+                    format!("model-{:05}-of-{shards:05}.safetensors", index / all.len().div_ceil(shards) + 1),
+                    &name[..],
+                ),
+            };
+            weight_map.insert(name.into(), json!(file));
+            files.entry(file).or_default().push((name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+        }
+        files.into_iter().for_each(|(file, views)| write(&file, &safetensors::serialize(views, None).unwrap()));
         if self.shards > 1 {
             write_json("model.safetensors.index.json", &json!({"metadata": {}, "weight_map": weight_map}));
         }
@@ -119,7 +161,7 @@ impl TinyModel {
     }
 }
 
-fn random_tensors(config: &Value) -> Vec<(String, Vec<usize>, Vec<f32>)> {
+fn llama_shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
     let size = |key: &str| config[key].as_u64().map(|size| size as usize);
     let [width, inner, heads] =
         ["hidden_size", "intermediate_size", "num_attention_heads"].map(|key| size(key).unwrap());
@@ -144,6 +186,10 @@ fn random_tensors(config: &Value) -> Vec<(String, Vec<usize>, Vec<f32>)> {
         ];
         shapes.extend(block.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
     }
+    shapes.into_iter().map(|(name, shape)| (name + ".weight", shape)).collect()
+}
+
+fn random_tensors(shapes: Vec<(String, Vec<usize>)>) -> Vec<(String, Vec<usize>, Vec<f32>)> {
     // Its own generator, so that the fixtures do not hang on another crate's choice of one.
     let mut state = 1u64;
     let mut uniform = move || {
@@ -151,9 +197,15 @@ fn random_tensors(config: &Value) -> Vec<(String, Vec<usize>, Vec<f32>)> {
         (state >> 40) as f32 / (1 << 23) as f32 - 1.0
     };
     let fill = |(name, shape): (String, Vec<usize>)| {
-        let value = |_| if shape.len() == 1 { 1.0 + 0.8 * uniform() } else { 0.2 * (uniform() + uniform()) };
+        let value = |_| match shape.len() {
+            // Slow enough that a token is remembered for long.
+            1 if name.ends_with("A_log") => 2.0 * uniform() - 3.0,
+            1 if name.ends_with("bias") => 0.5 * uniform(),
+            1 => 1.0 + 0.8 * uniform(),
+            _ => 0.2 * (uniform() + uniform()),
+        };
         let values = (0..shape.iter().product()).map(value).collect();
-        (name + ".weight", shape, values)
+        (name, shape, values)
     };
     shapes.into_iter().map(fill).collect()
 }

@@ -1,4 +1,4 @@
-//! A `tokenizer.json` and a `tokenizer_config.json` in the style of each Llama generation.
+//! A `tokenizer.json` and a `tokenizer_config.json` in the style of each family.
 
 use serde_json::{Map, Value, json};
 
@@ -55,6 +55,59 @@ fn leading(token: &str) -> Value {
 
 fn config(specials: [&str; 3], template: &str) -> Value {
     json!({"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": specials[1], "eos_token": specials[2], "chat_template": template})
+}
+
+pub(crate) fn named(name: &str) -> (Value, Value) {
+    let marked = |(mut tokenizer, config): (Value, Value), marks: Value| {
+        tokenizer["post_processor"] = marks;
+        (tokenizer, config)
+    };
+    match name {
+        "smol" => smol(),
+        "llama3" => llama3(),
+        "pieces" => pieces(),
+        "qwen" => qwen(),
+        "gemma" => {
+            let (mut tokenizer, config) = pieces();
+            tokenizer["normalizer"] = tokenizer["normalizer"]["normalizers"][1].take();
+            tokenizer["decoder"]["decoders"].as_array_mut().unwrap().pop();
+            (tokenizer, config)
+        }
+        "roberta" => {
+            marked(smol(), json!({"type": "RobertaProcessing", "cls": ["<|endoftext|>", 0], "sep": ["<|im_end|>", 2]}))
+        }
+        "t5" => {
+            let (tokenizer, mut config) = marked(pieces(), trailing("</s>"));
+            config["chat_template"].take();
+            (tokenizer, config)
+        }
+        "words" => words(),
+        other => panic!("there is no tiny tokenizer called {other}"),
+    }
+}
+
+fn trailing(token: &str) -> Value {
+    let mut marks = leading(token);
+    marks["single"].as_array_mut().unwrap().reverse();
+    marks["special_tokens"][token]["ids"] = json!([2]);
+    marks
+}
+
+fn qwen() -> (Value, Value) {
+    let (mut tokenizer, config) = smol();
+    let mut steps = llama3().0["pre_tokenizer"].take();
+    let pattern = &mut steps["pretokenizers"][0]["pattern"]["Regex"];
+    *pattern = pattern.as_str().unwrap().replace("{1,3}", "").into();
+    (tokenizer["pre_tokenizer"], tokenizer["normalizer"]) = (steps, json!({"type": "NFC"}));
+    (tokenizer, config)
+}
+
+/// A `vocab.txt`.
+fn words() -> (Value, Value) {
+    let whole =
+        "[PAD] [UNK] [CLS] [SEP] [MASK] the cat and ran in there ##other caf 日 本".split(' ').map(String::from);
+    let letters = ('!'..='~').flat_map(|letter| [letter.to_string(), format!("##{letter}")]);
+    (whole.chain(letters).collect::<Vec<_>>().join("\n").into(), json!({"tokenizer_class": "BertTokenizer"}))
 }
 
 pub(crate) fn smol() -> (Value, Value) {

@@ -3,13 +3,13 @@
 use std::sync::{Arc, mpsc};
 
 use hone_engine::{Event, Limits, LoadOptions, Model, Request, Scheduler, Speculation, Window};
-use hone_graph::{PAGE_TOKENS, Sampling, WeightInfo};
+use hone_graph::{PAGE_TOKENS, Sampling, Shape, WeightInfo};
 use hone_io::WorkFolder;
 use hone_kernels::Grid;
 use hone_models::{Checkpoint, Message};
 
 use super::{Text, WINDOW_TOKENS};
-use crate::encode::{Rounding, encode, with_target_formats};
+use crate::encode::{encode_if_changed, with_target_formats};
 use crate::{Resources, Result};
 
 /// One prompt a line: `chat` for a user's message or `text` for a passage to continue, with `\n` for a line break.
@@ -66,13 +66,23 @@ impl<'a> Writer<'a> {
     /// An 8-bit copy writes nearly the same text as the original, sooner and in less memory.
     fn load(&self) -> Result<Scheduler> {
         let Self { model, resources, .. } = *self;
-        let read = |target: &WeightInfo| Ok(encode(resources.host, &model.tensors, target, Rounding::Nearest)?);
-        let graph = with_target_formats(&model.graph, Grid::Q8_0);
-        let copy = Model::from_graph(graph, resources.device, LoadOptions::default(), read)?;
+        let mut graph = with_target_formats(&model.graph, Grid::Q8_0);
+        let mapped = graph
+            .weights
+            .iter_mut()
+            .zip(&model.graph.weights)
+            .filter(|(_, own)| matches!(own.shape, Shape::Mapped { .. }));
+        mapped.for_each(|(weight, own)| weight.format = own.format);
+        let changed = |target: &WeightInfo| encode_if_changed(resources.host, &model.tensors, target);
+        let copy = Model::load_changed(graph, &model.tensors, resources.device, LoadOptions::default(), changed)?;
         let limits = Limits::for_model(&copy, model.context.min(WINDOW_TOKENS));
-        let modest = (MAX_KV_BYTES / copy.kv_bytes_per_token()).max(limits.context).div_ceil(PAGE_TOKENS);
-        let limits =
-            Limits { kv_pages: limits.kv_pages.min(modest), running: STREAMS, shares_prefixes: false, ..limits };
+        let modest = (MAX_KV_BYTES / copy.kv_bytes_per_token().max(1)).max(limits.context).div_ceil(PAGE_TOKENS);
+        let limits = Limits {
+            kv_pages: limits.kv_pages.min(modest),
+            running: STREAMS.min(limits.running),
+            shares_prefixes: false,
+            ..limits
+        };
         Ok(Scheduler::new(copy, Arc::clone(&model.codec), limits, Speculation::OFF))
     }
 
@@ -97,6 +107,7 @@ impl<'a> Writer<'a> {
                             sample.window.tokens.push(id);
                             written += self.count(1, written, tokens);
                         }
+                        Event::Logprobs(_) | Event::PromptLogprobs(_) => {}
                         Event::Finished(..) => sample.events = None,
                         Event::Failed(problem) => return Err(hone_engine::Error::Engine(problem).into()),
                     }
@@ -131,7 +142,7 @@ impl<'a> Writer<'a> {
         // Only a model with a tiny context is cut, and then any start will do.
         prompt.truncate(scheduler.limits().context / 2);
         let seed = self.seed.rotate_left(32).wrapping_add(number as u64);
-        let request = Request::new(prompt.clone(), Sampling { temperature: 0.9, top_k: 200, top_p: 1.0, seed });
+        let request = Request::new(prompt.clone(), Sampling { temperature: 0.9, top_k: 200, seed, ..Sampling::GREEDY });
         let (sender, events) = mpsc::channel();
         scheduler.submit(request, Box::new(sender)).map_err(hone_engine::Error::from)?;
         Ok(Sample { window: Window { scored_from: prompt.len(), tokens: prompt }, events: Some(events) })

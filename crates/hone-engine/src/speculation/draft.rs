@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use hone_graph::Batch;
+use hone_graph::{Batch, Course, Run, Segment, Steering};
 use hone_models::Checkpoint;
 
 use super::odds::Odds;
 use super::pace::Pace;
-use crate::pages::PagePool;
+use crate::pages::{PageList, PagePool};
 use crate::sequence::Sequence;
+use crate::states::{Slot, Slots};
 use crate::{Error, Model, Result};
 
 const FIRST_CHANCE: f64 = 0.65;
@@ -21,11 +22,14 @@ pub struct DraftModel {
     pub(super) cost: f64,
     first_cost: f64,
     pub(super) odds: Odds,
+    /// If it has recurrent layers.
+    slots: Option<Slots>,
 }
 
 impl DraftModel {
     /// Refuses a draft model whose tokens mean something else.
     pub fn check(draft: &Checkpoint, target: &Checkpoint) -> Result<()> {
+        [draft, target].iter().try_for_each(|model| model.require_decoder("a draft model with"))?;
         let differs = |&id: &u32| draft.codec.tokenizer.token_text(id) != target.codec.tokenizer.token_text(id);
         match (0..draft.vocabulary().max(target.vocabulary()) as u32).find(differs) {
             Some(id) => Err(Error::DraftVocabulary { draft: draft.name.clone(), target: target.name.clone(), id }),
@@ -35,7 +39,30 @@ impl DraftModel {
 
     pub fn new(model: Model, context: usize, target: &Model) -> Self {
         let cost = model.plan().graph.weight_bytes() as f64 / target.plan().graph.weight_bytes() as f64;
-        Self { model, context, cost, first_cost: cost, odds: Odds::new(FIRST_CHANCE) }
+        let slots = (model.plan().graph.state_bytes() > 0).then(Slots::default);
+        Self { model, context, cost, first_cost: cost, odds: Odds::new(FIRST_CHANCE), slots }
+    }
+
+    /// A recurrent model goes back to its last state that had no guess in it.
+    pub(super) fn rewind(&self, pages: &mut PageList) {
+        if self.slots.is_some() {
+            pages.draft_state.take_if(|(len, _)| *len > pages.draft_filled);
+            pages.draft_filled = pages.draft_state.as_ref().map_or(0, |(len, _)| *len);
+        }
+    }
+
+    /// Sure tokens, up to `end`, advance the sequence's own state. Guesses advance `trial`.
+    fn course(&self, pages: &mut PageList, trial: &mut Option<Slot>, end: usize, is_guess: bool) -> Course {
+        let Some(slots) = &self.slots else { return Course { len: end, ..Course::default() } };
+        let resumes = trial.as_ref().or(pages.draft_state.as_ref().map(|(_, slot)| slot)).map(Slot::number);
+        let slot = match is_guess {
+            true => &*trial.get_or_insert_with(|| slots.take()),
+            false => {
+                let slot = pages.draft_state.take().map_or_else(|| slots.take(), |(_, slot)| slot);
+                &pages.draft_state.insert((end, slot)).1
+            }
+        };
+        Course { len: end, resumes, saves: vec![(end - pages.draft_filled, slot.number())] }
     }
 
     /// A model that is not used is not timed, so a cost that came out too high would otherwise stay.
@@ -54,40 +81,46 @@ impl DraftModel {
     /// so a sequence with much that it has not seen gets its first guess some steps later.
     pub(super) fn guess(
         &mut self,
-        mut wanted: Vec<(&mut Sequence, usize)>,
+        wanted: Vec<(&mut Sequence, usize)>,
         pages: &mut PagePool,
         pace: &Pace,
         room: usize,
         vocabulary: usize,
     ) -> Result<()> {
-        wanted.sort_by_key(|(sequence, _)| sequence.tokens.len() - sequence.pages.draft_filled);
+        let mut wanted: Vec<_> = wanted.into_iter().map(|(sequence, count)| (sequence, count, None)).collect();
+        wanted.sort_by_key(|(sequence, ..)| sequence.tokens.len() - sequence.pages.draft_filled);
         while !wanted.is_empty() {
             let (mut batch, mut draws) = (Batch::default(), Vec::new());
-            wanted.retain_mut(|(sequence, _)| {
+            wanted.retain_mut(|(sequence, _, trial)| {
                 let (start, known) = (sequence.pages.draft_filled, sequence.tokens.len());
                 let unread = sequence.tokens.iter().chain(&sequence.guesses.tokens).skip(start);
                 let tokens: Vec<_> = unread.take(room - batch.tokens.len()).copied().collect();
                 let end = start + tokens.len();
                 let guesses_now = end == known + sequence.guesses.tokens.len();
                 if !tokens.is_empty() {
-                    batch.push(&tokens, start, sequence.pages.ids.clone(), guesses_now.into());
+                    let course = self.course(&mut sequence.pages, trial, end, end > known);
+                    let segment =
+                        Segment { start, len: tokens.len(), pages: sequence.pages.ids.clone(), source_len: 0 };
+                    batch.push_run(Run { tokens: &tokens, segment, course, outputs: guesses_now.into() });
                 }
                 sequence.pages.draft_filled = end;
                 pages.note_draft_filled(&sequence.pages, end.min(known));
                 // The same random number as the large model's makes the same choice likely at any temperature.
-                draws.extend(guesses_now.then(|| sequence.draw(sequence.guesses.tokens.len())));
+                let (row, ahead) = (draws.len(), sequence.guesses.tokens.len());
+                draws.extend(guesses_now.then(|| sequence.draw(row, ahead, Steering::default())));
                 guesses_now
             });
-            let (device, started) = (Arc::clone(self.model.device()), Instant::now());
-            let mut chosen = device.sample(&self.model.run(&batch, &[])?[0], &draws)?.into_iter();
+            let (device, width, started) = (Arc::clone(self.model.device()), self.model.vocabulary(), Instant::now());
+            let mut chosen = device.sample(&self.model.run(&batch, &[])?[0], width, &draws)?.into_iter();
             if let Some(unit) = pace.unit().filter(|_| batch.tokens.len() == draws.len()) {
                 let measured = started.elapsed().as_secs_f64() / unit / pace.step(draws.len());
                 self.cost += 0.1 * (measured.min(2.0 * self.cost) - self.cost);
             }
-            wanted.retain_mut(|(sequence, count)| {
-                let guess = chosen.next().flatten().filter(|&id| (id as usize) < vocabulary);
-                sequence.guesses.tokens.extend(guess);
-                guess.is_some() && sequence.guesses.tokens.len() < *count
+            wanted.retain_mut(|(sequence, count, _)| {
+                let (guess, before) = (chosen.next().flatten(), sequence.guesses.tokens.len());
+                sequence.guesses.tokens.extend(guess.filter(|&id| (id as usize) < vocabulary));
+                sequence.steerer.trim(&mut sequence.guesses.tokens);
+                (before + 1..*count).contains(&sequence.guesses.tokens.len())
             });
         }
         Ok(())

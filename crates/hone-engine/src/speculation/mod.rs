@@ -43,6 +43,8 @@ impl Speculation {
 pub(crate) struct Guesses {
     /// For the coming step.
     pub tokens: Vec<u32>,
+    /// How many of them have been found right.
+    pub right: usize,
     by_draft_model: bool,
     lookup: Lookup,
 }
@@ -82,8 +84,9 @@ impl Speculator {
         self.allowance += step.map_or(0.0, |step| RETRY_SHARE * self.pace.step(step.rows));
     }
 
-    /// The first `right` of `count` guesses were right. Those after a wrong one say nothing.
-    pub(crate) fn note_verdict(&mut self, guesses: &Guesses, count: usize, right: usize) {
+    /// Ends a sequence's guesses. Those after a wrong one say nothing.
+    pub(crate) fn note_verdict(&mut self, guesses: &mut Guesses) {
+        let (count, right) = (std::mem::take(&mut guesses.tokens).len(), std::mem::take(&mut guesses.right));
         if let Some(draft) = self.settings.draft.as_mut().filter(|_| guesses.by_draft_model) {
             (0..count.min(right + 1)).for_each(|index| draft.odds.note(index < right));
         }
@@ -91,21 +94,29 @@ impl Speculator {
 
     /// Sets the guesses of sequences that are all decoding, and gives them the pages for those.
     pub(crate) fn guess(&mut self, sequences: &mut [Sequence], pages: &mut PagePool) -> Result<()> {
-        let mut outlook = Outlook { tokens: sequences.len() as f64, cost: self.pace.step(sequences.len()) };
-        let mut spare_rows = self.limits.most_outputs().saturating_sub(sequences.len());
-        let mut spare_pages = pages.available() - sequences.iter().map(Sequence::missing_pages).sum::<usize>();
+        let rows: usize = sequences.iter().map(|sequence| sequence.beams().max(1)).sum();
+        let mut outlook = Outlook { tokens: sequences.len() as f64, cost: self.pace.step(rows) };
+        let mut spare_rows = self.limits.most_outputs().saturating_sub(rows).min(self.limits.guesses);
+        let mut spare_pages =
+            pages.available() - sequences.iter().map(|sequence| sequence.missing_pages(pages)).sum::<usize>();
         let mut drafting = Vec::new();
-        for sequence in sequences {
+        for sequence in sequences.iter_mut().filter(|sequence| sequence.may_guess()) {
             let len = sequence.tokens.len();
             let in_pages = len.next_multiple_of(PAGE_TOKENS).saturating_add(spare_pages.saturating_mul(PAGE_TOKENS));
-            let most = self.settings.most_guesses.min(spare_rows).min(in_pages.min(sequence.end - 1) - len);
+            let same_frequencies = self.limits.long_beyond.filter(|&short| len <= short).unwrap_or(usize::MAX);
+            let most = self
+                .settings
+                .most_guesses
+                .min(spare_rows)
+                .min(in_pages.min(same_frequencies).min(sequence.end - 1) - len);
+            self.settings.draft.iter().for_each(|draft| draft.rewind(&mut sequence.pages));
             let mut count = self.guess_by_lookup(sequence, most, &mut outlook);
             sequence.guesses.by_draft_model = count == 0;
             if count == 0 {
                 count = self.count_for_draft_model(sequence, most, &mut outlook);
             }
             spare_rows -= count;
-            spare_pages -= sequence.pages.missing(len + count) - sequence.missing_pages();
+            spare_pages -= pages.missing(&sequence.pages, len + count) - sequence.missing_pages(pages);
             pages.grow(&mut sequence.pages, len + count);
             if sequence.guesses.by_draft_model && count > 0 {
                 drafting.push((sequence, count));
@@ -143,7 +154,8 @@ impl Speculator {
         }
         let count = self.count_worthwhile((0..most).filter_map(|ahead| lookup.chance(ahead)), self.pace.row, outlook);
         sequence.guesses.tokens = lookup.guesses(&sequence.tokens, count);
-        count
+        sequence.steerer.trim(&mut sequence.guesses.tokens);
+        sequence.guesses.tokens.len()
     }
 
     fn count_for_draft_model(&mut self, sequence: &Sequence, most: usize, outlook: &mut Outlook) -> usize {

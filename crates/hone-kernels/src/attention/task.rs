@@ -4,6 +4,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use super::tile::{SPAN, Tile};
+use super::{Attention, Segment};
 use crate::float_tile::FLOAT_TOKENS;
 use crate::kv::Cached;
 use crate::simd::{LANES, Simd, with_constant};
@@ -13,8 +14,8 @@ use crate::{KvCache, PAGE_TOKENS};
 #[derive(Clone)]
 pub(super) struct Task<'a> {
     pub cache: &'a KvCache,
-    pub layer: usize,
-    pub pages: &'a [u32],
+    pub attention: Attention<'a>,
+    pub segment: &'a Segment,
     pub head: usize,
     pub group: usize,
     pub first_row: usize,
@@ -40,9 +41,9 @@ pub(super) struct Softmax {
 impl Mixed {
     /// Takes in the result of the next span, exactly as [`Task::run`] would have.
     #[inline(always)]
-    pub(super) fn merge<S: Simd>(&mut self, simd: S, next: &Self, first_row: usize) {
+    pub(super) fn merge<S: Simd>(&mut self, simd: S, next: &Self, rows: Range<usize>) {
         let head_dim = self.sums.len() / self.softmaxes.len();
-        for row in first_row..self.softmaxes.len() {
+        for row in rows {
             let factors = self.softmaxes[row].merge(next.softmaxes[row]);
             let dims = row * head_dim..(row + 1) * head_dim;
             for (sums, next) in self.sums[dims.clone()].chunks_mut(LANES).zip(next.sums[dims].chunks(LANES)) {
@@ -67,12 +68,28 @@ impl Task<'_> {
     }
 
     fn head_dim(&self) -> usize {
-        self.cache.shape(self.layer).head_dim
+        self.cache.shape(self.attention.layer).head_dim
     }
 
-    /// The first row whose token is at or after the start of a span.
-    pub(super) fn first_seeing(&self, span: usize) -> usize {
-        span.saturating_sub(self.positions.start) * self.group
+    #[inline(always)]
+    fn reach(&self, token: usize) -> Range<usize> {
+        self.attention.reach.of(self.segment, self.positions.start + token)
+    }
+
+    /// The rows that see any of the span that starts at `span`.
+    pub(super) fn rows_seeing(&self, span: usize) -> Range<usize> {
+        let tokens = 0..self.positions.len();
+        let first = tokens.clone().find(|&token| self.reach(token).end > span).unwrap_or(0);
+        let end = tokens.rev().find(|&token| self.reach(token).start < span + SPAN).map_or(0, |last| last + 1);
+        first * self.group..end * self.group
+    }
+
+    fn add_biases(&self, row: usize, span: usize, scores: &mut [f32]) {
+        let biases = &self.attention.biases[self.head * self.group + row % self.group];
+        let position = self.positions.start + row / self.group;
+        for (key, score) in (span..).zip(scores) {
+            *score += biases[(key + biases.len() / 2).saturating_sub(position).min(biases.len() - 1)];
+        }
     }
 
     /// `queries` has one row of `head_dim` for each token and query head.
@@ -86,19 +103,26 @@ impl Task<'_> {
         let mut sums = vec![[0.0; LANES]; FLOAT_TOKENS * head_dim.div_ceil(LANES)];
         for span in self.read.clone().step_by(SPAN) {
             // Two more pages than the span has, to ask for ahead of time.
-            let last = (self.positions.end - 1) / PAGE_TOKENS;
-            let page = |index: usize| self.pages[last.min(span / PAGE_TOKENS + index)];
+            let last = (self.reach(self.positions.len() - 1).end - 1) / PAGE_TOKENS;
+            let page = |index: usize| self.segment.pages[last.min(span / PAGE_TOKENS + index)];
             let pages: [_; SPAN / PAGE_TOKENS + 2] =
-                from_fn(|index| self.cache.head::<E>(self.layer, page(index), self.head));
-            let first_seeing = self.first_seeing(span);
-            for row in (first_seeing..rows).step_by(FLOAT_TOKENS) {
-                with_constant!(FLOAT_TOKENS.min(rows - row), T in [1, 2, 3, 4, 5, 6] => {
-                    let visible = from_fn(|t| SPAN.min(self.positions.start + (row + t) / self.group + 1 - span));
-                    let tile = Tile::<E, T> { pages: &pages, head_dim, visible, is_cold: row == first_seeing };
+                from_fn(|index| self.cache.head::<E>(self.attention.layer, page(index), self.head));
+            let seeing = self.rows_seeing(span);
+            for row in seeing.clone().step_by(FLOAT_TOKENS) {
+                with_constant!(FLOAT_TOKENS.min(seeing.end - row), T in [1, 2, 3, 4, 5, 6] => {
+                    let reaches: [_; T] = from_fn(|t| self.reach((row + t) / self.group));
+                    let visible = from_fn(|t| SPAN.min(reaches[t].end - span));
+                    let first_page = reaches[0].start.saturating_sub(span) / (2 * PAGE_TOKENS) * 2;
+                    let is_cold = row == seeing.start;
+                    let tile = Tile::<E, T> { pages: &pages, head_dim, first_page, visible, is_cold };
                     tile.score(simd, &queries[row * head_dim..], &mut scores);
                     let mut factors = [[0.0; 2]; T];
                     for t in 0..T {
                         let weights = &mut scores[t][..visible[t].next_multiple_of(LANES)];
+                        if !self.attention.biases.is_empty() {
+                            self.add_biases(row + t, span, weights);
+                        }
+                        weights[..reaches[t].start.saturating_sub(span)].fill(f32::NEG_INFINITY);
                         factors[t] = softmaxes[row + t].merge(softmax(simd, weights, visible[t]));
                     }
                     tile.mix(simd, &mut scores, &mut sums);

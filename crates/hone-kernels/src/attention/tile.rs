@@ -19,7 +19,9 @@ pub(super) struct Tile<'a, E, const T: usize> {
     /// The span's pages, and the two after them.
     pub pages: &'a [Head<'a, E>; SPAN / PAGE_TOKENS + 2],
     pub head_dim: usize,
-    /// How many positions of the span each query sees, in rising order.
+    /// No query sees a page before this one, which is even.
+    pub first_page: usize,
+    /// Where each query's view of the span ends, in rising order.
     pub visible: [usize; T],
     /// Whether it is the first to read the span, which then comes from memory.
     pub is_cold: bool,
@@ -48,10 +50,10 @@ impl<E: Cached, const T: usize> Tile<'_, E, T> {
     #[inline(always)]
     pub(super) fn score<S: Simd>(&self, simd: S, queries: &[f32], scores: &mut Scores) {
         let paired = if const { 2 * T <= S::CHAINS } { self.page_count() / 2 * 2 } else { 0 };
-        for page in (0..paired).step_by(2) {
+        for page in (self.first_page..paired).step_by(2) {
             self.score_pages::<S, 2>(simd, page, queries, scores);
         }
-        for page in paired..self.page_count() {
+        for page in paired.max(self.first_page)..self.page_count() {
             self.score_pages::<S, 1>(simd, page, queries, scores);
         }
     }
@@ -60,11 +62,11 @@ impl<E: Cached, const T: usize> Tile<'_, E, T> {
     fn score_pages<S: Simd, const V: usize>(&self, simd: S, first: usize, queries: &[f32], scores: &mut Scores) {
         let (pages, head_dim) = (&self.pages[first..], self.head_dim);
         let next = |v: usize| if first + V + v < self.page_count() { pages[V + v].keys } else { self.pages[v].values };
-        for part in 0..PAGE_TOKENS / LANES {
+        for part in 0..(self.visible[T - 1] - first * PAGE_TOKENS).min(PAGE_TOKENS).div_ceil(LANES) {
             let keys = from_fn(|v| &pages[v].keys[part * head_dim..][..head_dim]);
             let ahead = from_fn(|v| self.ahead(pages[v].keys, next(v), part, head_dim));
             let queries = [Strided::rows(queries, head_dim); V];
-            let mut sums = add_float_products(simd, keys, ahead, queries, [[simd.splat(0.0); V]; T]);
+            let mut sums = add_float_products(simd, keys, Some(ahead), queries, [[simd.splat(0.0); V]; T]);
             for v in 0..V {
                 for t in 0..T {
                     if E::HAS_SCALES {
@@ -87,10 +89,10 @@ impl<E: Cached, const T: usize> Tile<'_, E, T> {
         }
         sums[..T * self.head_dim.div_ceil(LANES)].fill([0.0; LANES]);
         let paired = if const { 2 * T <= S::CHAINS } { self.visible[0] / (2 * PAGE_TOKENS) * 2 } else { 0 };
-        for page in (0..paired).step_by(2) {
+        for page in (self.first_page..paired).step_by(2) {
             self.mix_pages::<S, 2>(simd, page, weights, sums);
         }
-        for page in paired..self.page_count() {
+        for page in paired.max(self.first_page)..self.page_count() {
             self.mix_pages::<S, 1>(simd, page, weights, sums);
         }
     }
@@ -110,7 +112,7 @@ impl<E: Cached, const T: usize> Tile<'_, E, T> {
             let ahead = from_fn(|v| self.ahead(pages[v].values, next(v), part, PAGE_TOKENS));
             let x = from_fn(|v| Strided::rows(&weights.as_flattened()[start + v * PAGE_TOKENS..], SPAN));
             let seen_by_all = from_fn(|v| &values[v][..seen_by(0)]);
-            let mut sums = add_float_products(simd, seen_by_all, ahead, x, [[simd.splat(0.0); V]; T]);
+            let mut sums = add_float_products(simd, seen_by_all, Some(ahead), x, [[simd.splat(0.0); V]; T]);
             // A weight of zero would not hide a later token's NaN from a page that other requests share.
             for at in seen_by(0)..seen_by(T - 1) {
                 let value = E::load(simd, &values[0][at]);

@@ -1,6 +1,9 @@
 //! Stored bytes to f32.
 
-use super::{Format, IQ4_NL_LEVELS};
+use super::{Format, IQ4_NL_LEVELS, codebook};
+
+/// Twice the values of a 4-bit float.
+const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl Format {
     pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
@@ -43,11 +46,32 @@ impl Format {
             Self::Q4K => blocks.for_each(|(b, out)| groups_with_minimums(&b[..16], &[0; 32], &b[16..], out)),
             Self::Q5K => blocks.for_each(|(b, out)| groups_with_minimums(&b[..16], &b[16..48], &b[48..], out)),
             Self::Q6K => blocks.for_each(|(b, out)| six_bit_groups(b, out)),
+            Self::Q2K => blocks.for_each(|(b, out)| two_bit_groups(b, out)),
+            Self::Q3K => blocks.for_each(|(b, out)| three_bit_groups(b, out)),
+            Self::Iq4Xs => blocks.for_each(|(b, out)| {
+                for (g, group) in out.chunks_exact_mut(32).enumerate() {
+                    let scale = half_at(b, 0) * f32::from(iq4_xs_multiple(b[4 + g / 2], b[2 + g / 4], g));
+                    nibbles(&b[8 + 16 * g..], &[0; 4], group, |code| {
+                        scale * f32::from(IQ4_NL_LEVELS[usize::from(code)])
+                    });
+                }
+            }),
+            Self::Mxfp4 => blocks.for_each(|(b, out)| {
+                let half_scale = f32::from_bits(if b[0] < 2 { 1 << (21 + b[0]) } else { u32::from(b[0] - 1) << 23 });
+                nibbles(&b[1..], &[0; 4], out, |code| half_scale * f32::from(MXFP4_LEVELS[usize::from(code)]));
+            }),
+            Self::Iq1S => blocks.for_each(|(b, out)| codebook::iq1_s(b, out)),
+            Self::Iq1M => blocks.for_each(|(b, out)| codebook::iq1_m(b, out)),
+            Self::Iq2Xxs => blocks.for_each(|(b, out)| codebook::iq2_xxs(b, out)),
+            Self::Iq2Xs => blocks.for_each(|(b, out)| codebook::iq2_xs(b, out)),
+            Self::Iq2S => blocks.for_each(|(b, out)| codebook::iq2_s(b, out)),
+            Self::Iq3Xxs => blocks.for_each(|(b, out)| codebook::iq3_xxs(b, out)),
+            Self::Iq3S => blocks.for_each(|(b, out)| codebook::iq3_s(b, out)),
         }
     }
 }
 
-fn half_at(block: &[u8], at: usize) -> f32 {
+pub(super) fn half_at(block: &[u8], at: usize) -> f32 {
     half::f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
@@ -90,4 +114,40 @@ fn six_bit_groups(block: &[u8], out: &mut [f32]) {
             *value = scale * (f32::from(code) - 32.0);
         }
     }
+}
+
+/// The two low bits of the codes of group `g` of 16, in Q2_K and Q3_K.
+fn crumbs(bytes: &[u8], g: usize) -> impl Iterator<Item = u8> {
+    bytes[g / 8 * 32 + g % 2 * 16..][..16].iter().map(move |byte| byte >> (g % 8 / 2 * 2) & 3)
+}
+
+/// Q2_K: sixteen groups of 16, each with a 4-bit scale and a 4-bit minimum.
+fn two_bit_groups(block: &[u8], out: &mut [f32]) {
+    for (g, group) in out.chunks_exact_mut(16).enumerate() {
+        let (scale, min) =
+            (half_at(block, 80) * f32::from(block[g] & 15), half_at(block, 82) * f32::from(block[g] >> 4));
+        group.iter_mut().zip(crumbs(&block[16..], g)).for_each(|(value, code)| *value = scale * f32::from(code) - min);
+    }
+}
+
+/// Q3_K: sixteen groups of 16, each with a signed 6-bit scale.
+fn three_bit_groups(block: &[u8], out: &mut [f32]) {
+    for (g, group) in out.chunks_exact_mut(16).enumerate() {
+        let scale = half_at(block, 108) * f32::from(q3_k_multiple(block[96 + g % 8], block[104 + g % 4], g));
+        for ((value, low), high) in group.iter_mut().zip(crumbs(&block[32..], g)).zip(&block[g % 2 * 16..]) {
+            *value = scale * (f32::from(low | (high >> (g / 2) & 1) << 2) - 4.0);
+        }
+    }
+}
+
+/// The scale of group `g` in units, from the bytes that hold its low four bits and its high two.
+#[inline(always)]
+pub(crate) fn q3_k_multiple(low: u8, high: u8, g: usize) -> i8 {
+    (low >> (g / 8 * 4) & 15 | (high >> (g / 4 * 2) & 3) << 4) as i8 - 32
+}
+
+/// The same for IQ4_XS, which packs them in another order.
+#[inline(always)]
+pub(crate) fn iq4_xs_multiple(low: u8, high: u8, g: usize) -> i8 {
+    (low >> (g % 2 * 4) & 15 | (high >> (g % 4 * 2) & 3) << 4) as i8 - 32
 }

@@ -94,6 +94,21 @@ impl Grid {
         if scale == 0.0 { 0.0 } else { 1.0 / scale }
     }
 
+    /// Q8_0 with levels from −64 to 63 only, which CPUs without a dot-product instruction multiply faster.
+    pub fn narrow_q8_0(values: &[f32]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(Format::Q8_0.bytes(values.len()));
+        for block in values.as_chunks().0 {
+            let scale = stored(extreme(block) / -64.0);
+            let inverse = Self::inverse(scale);
+            Self::Q8_0.write_block(
+                scale,
+                &block.map(|value| Self::Q8_0.nearest(value * inverse).clamp(-64.0, 63.0)),
+                &mut out,
+            );
+        }
+        out
+    }
+
     pub(super) fn round_to_nearest(self, values: &[f32]) -> Vec<u8> {
         let (blocks, rest) = values.as_chunks();
         assert!(rest.is_empty(), "{} stores whole blocks of {BLOCK}", self.format());

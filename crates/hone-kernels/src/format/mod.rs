@@ -1,8 +1,10 @@
 //! Weight formats, as GGUF stores them.
 
+mod codebook;
 mod decode;
 mod grid;
 
+pub(crate) use decode::{iq4_xs_multiple, q3_k_multiple};
 pub use grid::Grid;
 pub(crate) use grid::IQ4_NL_LEVELS;
 
@@ -25,12 +27,28 @@ pub enum Format {
     Q4K,
     Q5K,
     Q6K,
+    Q2K,
+    Q3K,
+    Iq4Xs,
+    // These have no integer kernel: their rows are decoded for each product.
+    Iq1S,
+    Iq1M,
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
+    Mxfp4,
 }
 
 impl Format {
-    pub const ALL: [Self; 12] = {
+    #[rustfmt::skip]
+    pub const ALL: [Self; 23] = {
         use Format::*;
-        [F32, F16, Bf16, Q8_0, Q4_0, Iq4Nl, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K]
+        [
+            F32, F16, Bf16, Q8_0, Q4_0, Iq4Nl, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Q2K, Q3K, Iq4Xs,
+            Iq1S, Iq1M, Iq2Xxs, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Mxfp4,
+        ]
     };
 
     /// The name, the values in a block and the bytes in a block.
@@ -48,6 +66,17 @@ impl Format {
             Self::Q4K => ("Q4_K", 256, 144),
             Self::Q5K => ("Q5_K", 256, 176),
             Self::Q6K => ("Q6_K", 256, 210),
+            Self::Q2K => ("Q2_K", 256, 84),
+            Self::Q3K => ("Q3_K", 256, 110),
+            Self::Iq4Xs => ("IQ4_XS", 256, 136),
+            Self::Iq1S => ("IQ1_S", 256, 50),
+            Self::Iq1M => ("IQ1_M", 256, 56),
+            Self::Iq2Xxs => ("IQ2_XXS", 256, 66),
+            Self::Iq2Xs => ("IQ2_XS", 256, 74),
+            Self::Iq2S => ("IQ2_S", 256, 82),
+            Self::Iq3Xxs => ("IQ3_XXS", 256, 98),
+            Self::Iq3S => ("IQ3_S", 256, 110),
+            Self::Mxfp4 => ("MXFP4", 32, 17),
         }
     }
 
@@ -74,7 +103,12 @@ impl Format {
 
     /// Whether products with this format read int8 activations instead of floats.
     pub const fn takes_int8(self) -> bool {
-        !self.is_float()
+        !self.is_float() && !self.is_decoded_for_products()
+    }
+
+    pub(crate) const fn is_decoded_for_products(self) -> bool {
+        use Format::*;
+        matches!(self, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S | Mxfp4)
     }
 
     /// Whether `bytes` decode to neither NaN nor infinity.
@@ -90,6 +124,12 @@ impl Format {
             Self::Q8_0 | Self::Q4_0 | Self::Iq4Nl | Self::Q5_0 => 0..2,
             Self::Q4_1 | Self::Q5_1 | Self::Q4K | Self::Q5K => 0..4,
             Self::Q6K => 208..210,
+            Self::Q2K => 80..84,
+            Self::Q3K => 108..110,
+            Self::Iq4Xs | Self::Iq1S | Self::Iq2Xxs | Self::Iq2Xs | Self::Iq2S | Self::Iq3Xxs | Self::Iq3S => 0..2,
+            Self::Iq1M => return bytes.chunks_exact(56).all(|block| codebook::scattered_unit(block).is_finite()),
+            // Below this exponent no level overflows.
+            Self::Mxfp4 => return bytes.chunks(17).all(|b| b[0] < 253 || self.decode(b).iter().all(|x| x.is_finite())),
         };
         let high_bytes = |at: usize| bytes.get(at + 1..).unwrap_or_default().iter().step_by(self.block_bytes());
         scales.step_by(2).all(|at| high_bytes(at).fold(true, |ok, high| ok & (high & 0x7c != 0x7c)))

@@ -18,6 +18,10 @@ impl<const VNNI: bool> Avx2<VNNI> {
         (present && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
     }
 
+    pub(crate) fn for_floats(self) -> Avx2<false> {
+        Avx2(())
+    }
+
     #[inline(always)]
     pub(crate) fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
@@ -205,6 +209,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn store_bytes(self, bytes: Integers) -> Quads {
+        cast(bytes)
+    }
+
+    #[inline(always)]
     fn move_bits(self, bytes: Integers, from: usize, to: usize, count: usize) -> Integers {
         halves!(|h| {
             let lowered = _mm256_srl_epi16(bytes[h], _mm_cvtsi32_si128(from as i32));
@@ -274,6 +283,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_dpbusd_avx_epi32(sums[h], _mm256_xor_si256(levels[h], _mm256_set1_epi8(i8::MIN)), activations)
         } else {
             let pairs = _mm256_maddubs_epi16(activations, _mm256_xor_si256(levels[h], signs));
+            pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        })
+    }
+
+    #[inline(always)]
+    fn start_narrow_sums(self, x: &Int8Block) -> Integers {
+        halves!(|_h| _mm256_madd_epi16(_mm256_set1_epi32(x.nibble_offset), _mm256_set1_epi16(8)))
+    }
+
+    #[inline(always)]
+    fn add_narrow_products(self, sums: Integers, levels: Integers, activations: &[i8; 4]) -> Integers {
+        halves!(|h| {
+            let raised = _mm256_add_epi8(levels[h], _mm256_set1_epi8(64));
+            let pairs = _mm256_maddubs_epi16(raised, _mm256_set1_epi32(cast(*activations)));
             pinned(_mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         })
     }

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI: a vector is one register.
+//! AVX-512, with or without VNNI's dot product: a vector is one register.
 
 use std::arch::x86_64::*;
 
@@ -11,26 +11,43 @@ use crate::int8::{Int8Block, SignedBlock};
 
 /// Work across lanes starts by halving the vector, so it is AVX2's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(Avx2<false>);
+pub(crate) struct Avx512<const VNNI: bool>(Avx2<false>);
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         Avx2::detect().filter(|_| present).map(Self)
+    }
+
+    pub(crate) fn for_floats(self) -> Avx512<false> {
+        Avx512(self.0)
     }
 
     #[inline(always)]
     pub(crate) fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl")]
+        fn plain<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-        fn entry<R>(body: impl FnOnce() -> R) -> R {
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
         // SAFETY: `self` exists only if `detect` found these features.
-        unsafe { entry(body) }
+        unsafe { if VNNI { with_vnni(body) } else { plain(body) } }
     }
+}
+
+/// Keeps the optimizer from regrouping a chain of additions into a tree, and spilling it.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut sum: __m512i) -> __m512i {
+    // SAFETY: the instruction is empty.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 /// Runs intrinsics that touch no memory, inside a method of [`Avx512`].
@@ -45,13 +62,14 @@ type Floats = __m512;
 type Bytes = __m512i;
 type Sums = __m512i;
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Bytes = Bytes;
     type Sums = Sums;
 
     const INTEGER_TOKENS: usize = 6;
     const CHAINS: usize = 12;
+    const HAS_SHORT_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn splat(self, value: f32) -> Floats {
@@ -162,6 +180,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn store_bytes(self, bytes: Bytes) -> Quads {
+        cast(bytes)
+    }
+
+    #[inline(always)]
     fn move_bits(self, bytes: Bytes, from: usize, to: usize, count: usize) -> Bytes {
         avx512!({
             let lowered = _mm512_srl_epi16(bytes, _mm_cvtsi32_si128(from as i32));
@@ -186,19 +209,56 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn nibble_offset(self, activation_sum: i32) -> i32 {
+        if VNNI { activation_sum.wrapping_mul(-8) } else { self.0.nibble_offset(activation_sum) }
+    }
+
+    #[inline(always)]
     fn add_unsigned_products(self, sums: Sums, codes: Bytes, activations: &[i8; 4]) -> Sums {
-        avx512!(_mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(cast(*activations))))
+        let activations = avx512!(_mm512_set1_epi32(cast(*activations)));
+        avx512!(match VNNI {
+            true => _mm512_dpbusd_epi32(sums, codes, activations),
+            false => pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, activations))),
+        })
+    }
+
+    #[inline(always)]
+    fn finish_unsigned_sums(self, sums: Sums) -> Floats {
+        avx512!(_mm512_cvtepi32_ps(if VNNI { sums } else { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) }))
     }
 
     #[inline(always)]
     fn signed_block(self, block: &Int8Block) -> SignedBlock {
-        SignedBlock::plain(block, 128)
+        if VNNI { SignedBlock::plain(block, 128) } else { self.0.signed_block(block) }
     }
 
     #[inline(always)]
     fn add_signed_products(self, sums: Sums, levels: Bytes, x: &SignedBlock, quad: usize) -> Sums {
-        let raised = avx512!(_mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN)));
-        self.add_unsigned_products(sums, raised, &x.quads[quad])
+        if VNNI {
+            let raised = avx512!(_mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN)));
+            return self.add_unsigned_products(sums, raised, &x.quads[quad]);
+        }
+        avx512!({
+            let flipped = _mm512_xor_si512(levels, _mm512_set1_epi32(cast(x.signs[quad])));
+            let pairs = _mm512_maddubs_epi16(_mm512_set1_epi32(cast(x.quads[quad])), flipped);
+            pinned(_mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+        })
+    }
+
+    #[inline(always)]
+    fn start_narrow_sums(self, x: &Int8Block) -> Sums {
+        avx512!(_mm512_madd_epi16(_mm512_set1_epi32(x.nibble_offset), _mm512_set1_epi16(8)))
+    }
+
+    #[inline(always)]
+    fn add_narrow_products(self, sums: Sums, levels: Bytes, activations: &[i8; 4]) -> Sums {
+        avx512!({
+            let pairs = _mm512_maddubs_epi16(
+                _mm512_add_epi8(levels, _mm512_set1_epi8(64)),
+                _mm512_set1_epi32(cast(*activations)),
+            );
+            pinned(_mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
+        })
     }
 
     #[inline(always)]

@@ -14,7 +14,9 @@ pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
     AvxVnni(super::avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(super::avx512::Avx512),
+    Avx512(super::avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(super::avx512::Avx512<true>),
     #[cfg(target_arch = "aarch64")]
     Neon(super::neon::Neon),
 }
@@ -25,6 +27,8 @@ impl Isa {
     /// Every instruction set of this CPU, fastest first.
     pub fn available() -> Vec<Self> {
         let detected = [
+            #[cfg(target_arch = "x86_64")]
+            super::avx512::Avx512::detect().map(Token::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
             super::avx512::Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -53,6 +57,18 @@ impl Isa {
         }
     }
 
+    /// The same without its integer dot product, so that float kernels are compiled once for both.
+    #[inline(always)]
+    pub(crate) fn for_floats(self) -> Self {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::AvxVnni(simd) => Self(Token::Avx2(simd.for_floats())),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni(simd) => Self(Token::Avx512(simd.for_floats())),
+            _ => self,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self.0 {
             Token::Scalar => "scalar",
@@ -61,17 +77,25 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512-vnni",
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => "neon",
         }
     }
 }
 
-/// Evaluates `$body` with `$simd` bound to the token of `$isa`, compiled for that instruction set.
+/// Evaluates `$body` with `$simd` bound to the token of `$isa`, compiled for that instruction set. A body that makes
+/// or multiplies int8 blocks must say `integers`.
 macro_rules! dispatch {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        $crate::simd::dispatch!($isa, $simd, $body, "x86_64" Avx2 "x86_64" AvxVnni "x86_64" Avx512 "aarch64" Neon)
+        $crate::simd::dispatch!($isa.for_floats(), $simd, $body, "x86_64" Avx2 "x86_64" Avx512 "aarch64" Neon)
+    };
+    (integers $isa:expr, |$simd:ident| $body:expr) => {
+        $crate::simd::dispatch!(
+            $isa, $simd, $body, "x86_64" Avx2 "x86_64" AvxVnni "x86_64" Avx512 "x86_64" Avx512Vnni "aarch64" Neon
+        )
     };
     ($isa:expr, $simd:ident, $body:expr, $($architecture:literal $token:ident)+) => {
         match $isa.0 {
@@ -84,6 +108,8 @@ macro_rules! dispatch {
                 #[inline(always)]
                 || $body,
             ),)+
+            #[allow(unreachable_patterns)]
+            _ => unreachable!("a dot product was left for a float kernel"),
         }
     };
 }

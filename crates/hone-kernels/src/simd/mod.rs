@@ -19,6 +19,8 @@ pub(crate) use self::isa::{Token, dispatch};
 use crate::int8::{Int8Block, SignedBlock};
 
 pub(crate) const LANES: usize = 16;
+/// The tokens in a tile of two panels.
+pub(crate) const PAIRED_TOKENS: usize = 6;
 
 /// Four consecutive 8-bit columns of 16 weight rows: each 32-bit lane belongs to one row.
 pub(crate) type Quads = [u8; 4 * LANES];
@@ -60,6 +62,8 @@ pub(crate) trait Simd: Copy {
     const INTEGER_TOKENS: usize;
     /// Independent sums that hide a multiply's latency and still fit the registers, up to 12.
     const CHAINS: usize = 6;
+    /// Whether the registers hold two whole tiles.
+    const HAS_SPARE_REGISTERS: bool = Self::CHAINS >= 12;
     /// Whether unsigned products are summed in 16 bits, which hold eight quads of 4-bit codes, four of 5-bit codes
     /// or two of 6-bit codes.
     const HAS_SHORT_SUMS: bool = false;
@@ -94,6 +98,7 @@ pub(crate) trait Simd: Copy {
     fn to_bytes(self, first: Self::Floats, second: Self::Floats) -> [i8; 2 * LANES];
 
     fn load_bytes(self, quads: &Quads) -> Self::Bytes;
+    fn store_bytes(self, bytes: Self::Bytes) -> Quads;
     /// Moves `count` bits of each byte from bit `from` to bit `to`, and clears the rest.
     fn move_bits(self, bytes: Self::Bytes, from: usize, to: usize, count: usize) -> Self::Bytes;
     fn or_bytes(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
@@ -118,6 +123,15 @@ pub(crate) trait Simd: Copy {
     /// Adds products of signed levels with one quad of a block.
     fn add_signed_products(self, sums: Self::Sums, levels: Self::Bytes, x: &SignedBlock, quad: usize) -> Self::Sums;
     fn finish_signed_sums(self, sums: Self::Sums) -> Self::Floats;
+
+    /// With short sums, levels from −64 to 63 need no flipping: raised by 64, a pair of their products still fits.
+    /// The sums are finished as signed ones are.
+    fn start_narrow_sums(self, _x: &Int8Block) -> Self::Sums {
+        unreachable!("only short sums gain by narrow levels")
+    }
+    fn add_narrow_products(self, _sums: Self::Sums, _levels: Self::Bytes, _activations: &[i8; 4]) -> Self::Sums {
+        unreachable!("only short sums gain by narrow levels")
+    }
 
     /// Where registers are few, these two keep the optimizer from loading ahead, or adding late, and spilling the sums.
     #[inline(always)]
@@ -164,11 +178,6 @@ pub(crate) trait Simd: Copy {
             series = self.mul_add(series, r, self.splat(coefficient));
         }
         self.zero_below(x, -64.0, self.mul(series, self.power_of_two(n)))
-    }
-
-    #[inline(always)]
-    fn silu(self, x: Self::Floats) -> Self::Floats {
-        self.div(x, self.add(self.splat(1.0), self.exp(self.sub(self.splat(0.0), x))))
     }
 }
 

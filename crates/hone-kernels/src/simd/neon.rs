@@ -198,6 +198,11 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn store_bytes(self, bytes: Self::Bytes) -> Quads {
+        cast(bytes)
+    }
+
+    #[inline(always)]
     fn move_bits(self, bytes: Bytes, from: usize, to: usize, count: usize) -> Bytes {
         quarters!(|i| vandq_u8(vshlq_u8(bytes[i], vdupq_n_s8(to as i8 - from as i8)), vdupq_n_u8(bit_mask(to, count))))
     }

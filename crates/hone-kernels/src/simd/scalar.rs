@@ -13,13 +13,17 @@ pub(crate) struct Scalar;
 type Floats = [f32; LANES];
 
 #[inline(always)]
-fn fused(a: f32, b: f32, c: f32) -> f32 {
-    if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
-        a.mul_add(b, c)
-    } else {
-        // Without the instruction `mul_add` is a slow library call. The product is exact in f64.
-        (f64::from(a) * f64::from(b) + f64::from(c)) as f32
+fn fused(a: Floats, b: Floats, c: Floats) -> Floats {
+    if !cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+        // Without the instruction `mul_add` is a slow library call. The product is exact in f64, and rounding the sum
+        // twice does harm only if the first leaves it halfway between two floats, or among the subnormal ones.
+        let sums: [f64; LANES] = from_fn(|i| f64::from(a[i]) * f64::from(b[i]) + f64::from(c[i]));
+        let is_delicate = |sum: f64| (sum.to_bits() as u32 & 0x1fff_ffff == 0x1000_0000) | (sum as f32).is_subnormal();
+        if !sums.iter().fold(false, |any, &sum| any | is_delicate(sum)) {
+            return sums.map(|sum| sum as f32);
+        }
     }
+    from_fn(|i| a[i].mul_add(b[i], c[i]))
 }
 
 #[inline(always)]
@@ -98,7 +102,7 @@ impl Simd for Scalar {
 
     #[inline(always)]
     fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
-        from_fn(|i| fused(a[i], b[i], c[i]))
+        fused(a, b, c)
     }
 
     #[inline(always)]
@@ -149,6 +153,11 @@ impl Simd for Scalar {
     #[inline(always)]
     fn load_bytes(self, quads: &Quads) -> Quads {
         *quads
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, bytes: Self::Bytes) -> Quads {
+        bytemuck::cast(bytes)
     }
 
     #[inline(always)]

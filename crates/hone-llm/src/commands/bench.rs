@@ -54,6 +54,7 @@ pub fn can_run(workload: Workload, checkpoint: &Checkpoint, kv_bytes_per_token: 
 pub fn run(args: Args) -> Result {
     let device: Arc<dyn Device> = args.device.start()?;
     let checkpoint = args.model.open()?;
+    checkpoint.require_decoder("timing")?;
     let mut model = Model::load(&checkpoint, &device, args.cache.load_options())?;
     let (bars, mut speeds, mut rows) = (Bars::default(), Map::new(), Vec::new());
     for workload in WORKLOADS.iter().filter(|w| args.only.is_empty() || args.only.iter().any(|name| name == w.name)) {

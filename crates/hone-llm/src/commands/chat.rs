@@ -3,12 +3,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
 use hone_engine::{Engine, Event, Finish, Listener, Request, Savings};
-use hone_graph::{Device, Sampling};
-use hone_models::Message;
+use hone_graph::{Device, Logprobs, Sampling};
+use hone_models::{Generation, Message, Task};
 use rustyline::error::ReadlineError;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Result;
+use crate::decoding::{ConstraintArgs, SamplingArgs};
 use crate::options::{DeviceArgs, EngineArgs, ModelArg, Usage};
 use crate::terminal::{print, print_json, say};
 
@@ -26,21 +27,21 @@ pub struct Args {
     /// The most tokens in a reply [default: until the model stops, or the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.7)]
-    temperature: f32,
-    /// Sample from this many of the likeliest tokens; 0 is no limit
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Sample from the likeliest tokens that hold this share of the probability
-    #[arg(long, value_name = "P", default_value_t = 0.9)]
-    top_p: f32,
+    /// Continue the prompt as plain text, without the chat template; each line of input then stands alone
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// Give this many replies, from one reading of the prompt
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1, requires = "prompt")]
+    samples: usize,
+    /// Add each reply token's log-probability to the JSON, with this many of its likeliest rivals
+    #[arg(long, value_name = "K", requires = "json")]
+    logprobs: Option<usize>,
+    /// The same for the prompt's tokens
+    #[arg(long, value_name = "K", requires = "json")]
+    prompt_logprobs: Option<usize>,
     /// End a reply before this text; may be given several times
     #[arg(long, value_name = "TEXT")]
     stop: Vec<String>,
-    /// The same seed gives the same reply [default: random]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
     /// Print the reply and its token counts as JSON
     #[arg(long, requires = "prompt")]
     json: bool,
@@ -48,24 +49,44 @@ pub struct Args {
     engine: EngineArgs,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    constraint: ConstraintArgs,
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { temperature, top_k, top_p, max_tokens, .. } = args;
-    let sampling = Sampling { temperature, top_k, top_p, seed: args.seed.unwrap_or_else(|| fastrand::u64(..)) };
-    let request = Request { max_tokens, stop: args.stop, is_new_text: true, ..Request::new(Vec::new(), sampling) };
-    request.check_settings().map_err(|error| Usage(error.to_string()))?;
-    let device: Arc<dyn Device> = args.device.start()?;
-    let checkpoint = args.model.open()?;
-    if !checkpoint.codec.can_chat() {
-        return Err(hone_models::Error::NoChatTemplate.into());
+    let Args { max_tokens, logprobs, prompt_logprobs, samples, .. } = args;
+    let base = Request {
+        max_tokens,
+        logprobs,
+        prompt_logprobs,
+        stop: args.stop,
+        ..Request::new(Vec::new(), Sampling::GREEDY)
+    };
+    // Bad settings should show before a download.
+    args.sampling.request(&Generation::default(), &base, samples)?;
+    let (constraint, device): (_, Arc<dyn Device>) = (args.constraint.read()?, args.device.start()?);
+    let checkpoint = args.engine.precision.apply(args.model.open()?)?;
+    checkpoint.require(&[Task::Generate], "generate text")?;
+    let mut request = args.sampling.request(&checkpoint.generation, &base, samples)?;
+    args.sampling.check_length_penalty(&request)?;
+    // An encoder-decoder answers a plain text.
+    let is_raw = args.raw || (checkpoint.graph.has_source() && !checkpoint.codec.can_chat());
+    if !is_raw && !checkpoint.codec.can_chat() {
+        return Err(format!("{}; pass --raw for that", hone_models::Error::NoChatTemplate).into());
+    }
+    if is_raw && args.system.is_some() {
+        return Err(Usage("--system does nothing with this model, which has no chat template".into()).into());
     }
     let messages: Vec<_> = args.system.into_iter().map(|text| Message::new("system", text)).collect();
     let draft = args.engine.open_draft()?;
     let reports_guesses = draft.is_some();
     let (engine, opening) = (Engine::load(checkpoint, draft, &device, args.engine.options())?, messages.len());
-    let mut chat =
-        Chat { engine, request, messages, opening, json: args.json, reports_guesses, interrupted: Arc::default() };
+    (request.grammar, request.is_new_text) =
+        (constraint.map(|constraint| engine.grammars().compile(&constraint)).transpose()?, !is_raw);
+    let (json, interrupted) = (args.json, Arc::default());
+    let mut chat = Chat { engine, request, samples, is_raw, messages, opening, json, reports_guesses, interrupted };
     match args.prompt {
         Some(prompt) => chat.turn(prompt),
         None if std::io::stdin().is_terminal() => chat.converse(),
@@ -77,12 +98,23 @@ struct Chat {
     engine: Engine,
     /// The settings of every turn.
     request: Request,
+    samples: usize,
+    is_raw: bool,
     messages: Vec<Message>,
     /// The messages that outlast `/clear`.
     opening: usize,
     json: bool,
     reports_guesses: bool,
     interrupted: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Reply {
+    text: String,
+    tokens: usize,
+    was_cut_off: bool,
+    logprobs: Vec<Logprobs>,
+    prompt_logprobs: Arc<[Logprobs]>,
 }
 
 /// Ends its request at Ctrl-C.
@@ -148,45 +180,92 @@ impl Chat {
     /// The conversation grows only if the turn succeeds.
     fn turn(&mut self, text: String) -> Result {
         let mut messages = [&self.messages[..], &[Message::new("user", text)]].concat();
-        let prompt = self.engine.codec().encode_chat(&messages, self.engine.limits().context)?;
-        let (prompt_tokens, (sender, events)) = (prompt.len(), mpsc::channel());
-        self.engine
-            .submit(Request { prompt, ..self.request.clone() }, Interruptible(sender, Arc::clone(&self.interrupted)))?;
-        let (mut reply, mut completion_tokens) = (String::new(), 0);
-        let (finish, savings) = loop {
-            // The engine hangs up without a last event only when it was interrupted.
-            match events.recv().unwrap_or(Event::Finished(Finish::Stop, Savings::default())) {
-                Event::Token { text, .. } => {
-                    print(if self.json { "" } else { &text })?;
-                    (reply, completion_tokens) = (reply + &text, completion_tokens + 1);
-                }
-                Event::Finished(finish, savings) => break (finish, savings),
-                Event::Failed(problem) => return Err(problem.into()),
-            }
+        let (codec, context) = (self.engine.codec(), self.engine.limits().context);
+        let prompt = match self.is_raw {
+            true => codec.encode_prompt(&messages.pop().expect("it was just added").content, context)?,
+            false => codec.encode_chat(&messages, context)?,
         };
-        if self.json {
-            print_json(&json!({
-                "text": reply,
-                "finish_reason": finish.name(),
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "guessed_tokens": savings.guessed_tokens,
-                "accepted_tokens": savings.accepted_tokens,
-                "acceptance_rate": savings.acceptance_rate(),
-                "seed": self.request.sampling.seed,
-            }))?;
-        } else {
-            print("\n")?;
-            if finish == Finish::Length {
-                let limit = if self.request.max_tokens.is_some() { "--max-tokens" } else { "the end of the context" };
-                say(format_args!("(cut off at {limit})"));
+        let (prompt_tokens, (senders, receivers)): (_, (Vec<_>, Vec<_>)) =
+            (prompt.len(), (0..self.samples).map(|_| mpsc::channel()).unzip());
+        let listeners = senders.into_iter().map(|sender| Interruptible(sender, Arc::clone(&self.interrupted)));
+        self.engine.submit_many(Request { prompt, ..self.request.clone() }, listeners.collect())?;
+        let (mut replies, mut savings) = (Vec::new(), Savings::default());
+        for (index, events) in receivers.iter().enumerate() {
+            if self.samples > 1 && !self.json {
+                print(format_args!("{}[{}]\n", if index == 0 { "" } else { "\n" }, index + 1))?;
             }
-            if let Some(rate) = savings.acceptance_rate().filter(|_| self.reports_guesses) {
-                say(format_args!("({:.0}% of {} guessed tokens were accepted)", 100.0 * rate, savings.guessed_tokens));
-            }
+            replies.push(self.receive(events, &mut savings)?);
         }
-        messages.push(Message::new("assistant", reply));
+        if self.json {
+            print_json(&self.to_json(&replies, prompt_tokens, savings))?;
+        } else if let Some(rate) = savings.acceptance_rate().filter(|_| self.reports_guesses) {
+            say(format_args!("({:.0}% of {} guessed tokens were accepted)", 100.0 * rate, savings.guessed_tokens));
+        }
+        messages.extend((!self.is_raw).then(|| Message::new("assistant", replies.swap_remove(0).text)));
         self.messages = messages;
         Ok(())
+    }
+
+    /// The engine hangs up without a last event only when it was interrupted.
+    fn receive(&self, events: &mpsc::Receiver<Event>, savings: &mut Savings) -> Result<Reply> {
+        let mut reply = Reply::default();
+        for event in events {
+            match event {
+                Event::PromptLogprobs(all) => reply.prompt_logprobs = all,
+                Event::Logprobs(logprobs) => reply.logprobs.push(logprobs),
+                Event::Token { text, .. } => {
+                    print(if self.json { "" } else { &text })?;
+                    (reply.text, reply.tokens) = (reply.text + &text, reply.tokens + 1);
+                }
+                Event::Finished(finish, own) => {
+                    reply.was_cut_off = finish == Finish::Length;
+                    savings.add_reply(own);
+                    break;
+                }
+                Event::Failed(problem) => return Err(problem.into()),
+            }
+        }
+        print(if self.json { "" } else { "\n" })?;
+        if reply.was_cut_off && !self.json {
+            let limit = if self.request.max_tokens.is_some() { "--max-tokens" } else { "the end of the context" };
+            say(format_args!("(cut off at {limit})"));
+        }
+        Ok(reply)
+    }
+
+    /// The first reply stands at the top level, and all of them under `replies` if there are more.
+    fn to_json(&self, replies: &[Reply], prompt_tokens: usize, savings: Savings) -> Value {
+        let entry = |(id, logprob)| json!({"id": id, "token": self.engine.codec().tokenizer.token_label(id), "logprob": logprob});
+        let entries = |all: &[Logprobs]| {
+            let with_top = |found: &Logprobs| {
+                let mut own: Value = entry((found.token, found.logprob));
+                own["top"] = found.top.iter().copied().map(entry).collect();
+                own
+            };
+            all.iter().map(with_top).collect::<Value>()
+        };
+        let describe = |reply: &Reply| {
+            let finish = if reply.was_cut_off { Finish::Length } else { Finish::Stop };
+            let mut own =
+                json!({"text": reply.text, "finish_reason": finish.name(), "completion_tokens": reply.tokens});
+            self.request.logprobs.into_iter().for_each(|_| own["logprobs"] = entries(&reply.logprobs));
+            own
+        };
+        let mut all = describe(&replies[0]);
+        let Savings { guessed_tokens, accepted_tokens, .. } = savings;
+        for (key, value) in
+            [("prompt_tokens", prompt_tokens), ("guessed_tokens", guessed_tokens), ("accepted_tokens", accepted_tokens)]
+        {
+            all[key] = value.into();
+        }
+        (all["acceptance_rate"], all["seed"]) = (savings.acceptance_rate().into(), self.request.sampling.seed.into());
+        self.request
+            .prompt_logprobs
+            .into_iter()
+            .for_each(|_| all["prompt_logprobs"] = entries(&replies[0].prompt_logprobs));
+        if replies.len() > 1 {
+            all["replies"] = replies.iter().map(describe).collect();
+        }
+        all
     }
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use hone_graph::{Format, Fusion, KvType, Plan, WeightInfo};
 use hone_io::bytes_text;
-use hone_models::Checkpoint;
+use hone_models::{Checkpoint, Task};
 use hone_report::table;
 use serde_json::{Value, json};
 
@@ -75,15 +75,19 @@ impl Inspection {
         json!({
             "model": model.name,
             "architecture": model.architecture,
+            "task": model.task.name(),
             "parameters": self.parameters(),
             "bytes": self.bytes(),
-            "layers": model.graph.cache_layers.len(),
+            "layers": model.graph.blocks(),
             "context": model.context,
             "vocabulary": model.vocabulary(),
             "has_chat_template": model.codec.can_chat(),
             "stop_tokens": model.codec.stop_tokens,
             "kv_type": KvType::default().name(),
             "kv_bytes_per_token": model.graph.kv_bytes_per_token(KvType::default()),
+            "state_bytes": model.graph.state_bytes(),
+            "sampling": model.generation,
+            "labels": model.labels.names,
             "fusion": {"before": before, "after": after},
             "types": types.collect::<Value>(),
             "tensors": tensors.iter().map(tensor).collect::<Value>(),
@@ -111,21 +115,38 @@ impl Inspection {
         let stops: Vec<_> =
             model.codec.stop_tokens.iter().filter_map(|&id| model.codec.tokenizer.token_text(id)).collect();
         let (bits, full) = (8.0 * self.bytes() as f64 / self.parameters() as f64, size(kv_bytes * model.context));
-        let facts = [
-            ("architecture", format!("{}, {} layers", model.architecture, model.graph.cache_layers.len())),
+        let mut facts = vec![
+            ("architecture", format!("{}, {} layers", model.architecture, model.graph.blocks())),
+            ("task", model.task.name().to_owned()),
             ("parameters", self.parameters().to_string()),
             ("weights", format!("{}, {bits:.2} bits each", size(self.bytes()))),
             ("vocabulary", model.vocabulary().to_string()),
             ("context", model.context.to_string()),
-            ("KV cache", format!("{kv_bytes} bytes per token as {}; {full} at full context", KvType::default().name())),
-            ("chat template", if model.codec.can_chat() { "yes" } else { "none" }.to_owned()),
-            ("stop tokens", stops.join(" ")),
         ];
+        facts.extend(match model.task {
+            Task::Generate => vec![
+                (
+                    "KV cache",
+                    format!("{kv_bytes} bytes per token as {}; {full} at full context", KvType::default().name()),
+                ),
+                ("chat template", if model.codec.can_chat() { "yes" } else { "none" }.to_owned()),
+                ("stop tokens", stops.join(" ")),
+            ],
+            Task::Embed => vec![("pooling", model.embedding.pooling.name().to_owned())],
+            Task::ClassifyText | Task::ClassifyTokens => {
+                vec![("labels", format!("{:.200}", model.labels.names.join(" ")))]
+            }
+        });
+        facts.extend(
+            (model.graph.state_bytes() > 0)
+                .then(|| ("recurrent state", format!("{} for each sequence", size(model.graph.state_bytes())))),
+        );
+        let facts: Vec<_> = facts.into_iter().map(|(key, value)| [key.to_owned(), value]).collect();
         [
             table(["tensor", "type", "shape", "bytes"], 2, &tensors),
             table(["type", "tensors", "bytes"], 1, &types),
             table(["", "before fusion", "after fusion"], 1, &fusion),
-            table(["model", &model.name], 2, &facts.map(|(key, value)| [key.to_owned(), value])),
+            table(["model", &model.name], 2, &facts),
         ]
         .join("\n")
     }

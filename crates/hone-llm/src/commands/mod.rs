@@ -1,5 +1,7 @@
 pub mod bench;
 pub mod chat;
+pub mod classify;
+pub mod embed;
 pub mod inspect;
 pub mod optimize;
 pub mod profile;

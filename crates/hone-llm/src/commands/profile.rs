@@ -43,6 +43,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result {
     let device: Arc<dyn Device> = args.device.start()?;
     let checkpoint = args.model.open()?;
+    checkpoint.require_decoder("profiling")?;
     let name = match args.output {
         Some(folder) if folder.is_dir() => folder.join(checkpoint.short_name()),
         output => output.unwrap_or_else(|| checkpoint.short_name().into()),

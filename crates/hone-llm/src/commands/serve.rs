@@ -34,7 +34,14 @@ pub fn run(args: Args) -> Result {
     let device: Arc<dyn Device> = args.device.start()?;
     let options = EngineOptions { prompt_tokens_beside_streams: args.prefill_chunk.into(), ..args.engine.options() };
     let typed_name = args.model.model.to_string_lossy().into_owned();
-    serve(server, args.model.open()?, args.engine.open_draft()?, vec![typed_name], &device, options)
+    serve(
+        server,
+        args.engine.precision.apply(args.model.open()?)?,
+        args.engine.open_draft()?,
+        vec![typed_name],
+        &device,
+        options,
+    )
 }
 
 /// Requests may also call the model by any of `other_names`.
@@ -56,8 +63,15 @@ pub fn serve(
     say(format_args!(
         "Memory: at most {limit}, with {weights} for weights, {working} to work in and {cache} for the KV cache"
     ));
+    if memory.states > 0 {
+        let each = bytes_text(memory.state_bytes);
+        say(format_args!(
+            "Its recurrent layers have room for {} states of {each}, for requests and cached prefixes",
+            memory.states
+        ));
+    }
     say(format_args!(
-        "That holds {tokens} tokens as {kv_type}: {} full context(s), or up to {running} shorter requests at once; more wait",
+        "The cache holds {tokens} tokens as {kv_type}: {} full context(s), or up to {running} shorter requests at once; more wait",
         running.min(tokens / context)
     ));
     say(format_args!(

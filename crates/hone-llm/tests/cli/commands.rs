@@ -46,6 +46,38 @@ fn chat_streams_the_same_reply_for_a_seed_and_remembers_turns() {
 }
 
 #[test]
+fn chat_gives_samples_logprobs_and_constrained_replies() {
+    let scratch = Scratch::new();
+    let three =
+        scratch.json("chat model hello --max-tokens 9 --seed 4 -n 3 --logprobs 2 --prompt-logprobs 0 --min-p 0.01");
+    assert_eq!(
+        three["replies"][2]["text"],
+        scratch.json("chat model hello --max-tokens 9 --seed 6 --min-p 0.01")["text"]
+    );
+    let count = |list: &Value| list.as_array().unwrap().len() as u64;
+    assert_eq!(
+        [count(&three["logprobs"]), count(&three["logprobs"][0]["top"])],
+        [three["completion_tokens"].as_u64().unwrap(), 2]
+    );
+    assert_eq!(count(&three["prompt_logprobs"]) + 1, three["prompt_tokens"]);
+
+    scratch.write("schema.json", "\u{feff}{\"const\": [1]}");
+    scratch.write("reply.lark", "start: \"a\" \"b\"\r\n");
+    for (option, reply) in [
+        ("--json-schema schema.json", "[1]"),
+        ("--grammar reply.lark", "ab"),
+        ("--regex z{3}", "zzz"),
+        ("--choice only", "only"),
+    ] {
+        assert_eq!(scratch.run(&format!("chat model hello {option}")).0.split_whitespace().collect::<String>(), reply);
+    }
+    assert_eq!(scratch.run("chat model hello --max-tokens 3 --logit-bias 35=100").0, "AAA\n");
+    scratch.assert_refused("chat model hello --beams 2 --top-p 0.5", 2, "--top-p does nothing with --beams");
+    scratch.assert_refused("chat model hello --length-penalty 2", 2, "--length-penalty does nothing");
+    scratch.assert_refused("chat model hello --regex a --choice a", 2, "--choice");
+}
+
+#[test]
 fn every_instruction_set_gives_the_same_reply() {
     let scratch = Scratch::new();
     let with =
@@ -61,6 +93,7 @@ fn bad_models_prompts_and_options_are_refused() {
     let scratch = Scratch::new();
     model.write(&scratch.path(""), "base");
     scratch.assert_refused("chat base hello", 1, "no chat template");
+    scratch.run("chat base hello --raw --max-tokens 2");
     scratch.assert_refused("inspect missing.gguf", 1, "missing.gguf does not exist");
     scratch.assert_refused("inspect text.txt", 1, "not a GGUF file");
     scratch.assert_refused("inspect .", 1, "has no config.json");

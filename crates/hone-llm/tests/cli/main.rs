@@ -1,6 +1,7 @@
 //! The binary as a user runs it, on tiny models.
 
 mod commands;
+mod encoders;
 mod optimize;
 mod serve;
 

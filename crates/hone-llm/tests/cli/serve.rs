@@ -96,6 +96,27 @@ fn sampling_fields_take_effect_and_unknown_ones_are_logged() {
 }
 
 #[test]
+fn the_models_own_settings_apply_until_a_request_gives_others() {
+    let mut model = hone_testkit::TinyModel::named("smol");
+    let (plain, config) =
+        (Scratch::with(&model), json!({"do_sample": false, "num_beams": 3, "repetition_penalty": 1.5}));
+    model.files.insert("generation_config.json".into(), config);
+    let opinionated = Scratch::with(&model);
+    let [plain, server] = [&plain, &opinionated].map(|scratch| Server::start(scratch, "serve model --port 0"));
+    let reply = |server: &Server, mut body: Value| {
+        (body["prompt"], body["seed"]) = (json!("the cat"), json!(1));
+        server.post("/v1/completions", &body)["choices"][0]["text"].take()
+    };
+    let searched = reply(&plain, json!({"use_beam_search": true, "best_of": 3, "repetition_penalty": 1.5}));
+    assert!(reply(&server, json!({})) == searched && searched != reply(&plain, json!({"temperature": 0})));
+    assert_eq!(reply(&server, json!({"temperature": 1, "repetition_penalty": 1})), reply(&plain, json!({})));
+    assert_eq!(
+        opinionated.json("chat model the\u{a0}cat --raw --max-tokens 9")["text"],
+        opinionated.json("chat model the\u{a0}cat --raw --max-tokens 9 --beams 3")["text"]
+    );
+}
+
+#[test]
 fn bad_requests_get_errors_that_name_the_cause() {
     let scratch = Scratch::new();
     let server = Server::start(&scratch, "serve model --port 0");
@@ -121,8 +142,18 @@ fn bad_requests_get_errors_that_name_the_cause() {
         ("top_k", json!(-2), "top_k"),
         ("seed", json!(0.5), "seed"),
         ("stop", json!([""]), "stop"),
-        ("n", json!(2), "n is not supported"),
-        ("logprobs", json!(0), "logprobs is not supported"),
+        ("n", json!(0), "n must be from 1 to 128"),
+        ("n", json!(u64::MAX), "n must be from 1 to 128"),
+        ("logprobs", json!(21), "logprobs must be at most 20"),
+        ("min_p", json!(2), "min_p"),
+        ("repetition_penalty", json!(0), "repetition_penalty"),
+        ("logit_bias", json!({"300": 1}), "logit_bias"),
+        ("logit_bias", json!({"cat": 1}), "logit_bias"),
+        ("best_of", json!(2), "best_of needs use_beam_search"),
+        ("response_format", json!({"type": "json_schema", "json_schema": {"schema": {"contains": {}}}}), "contains"),
+        ("structured_outputs", json!({"regex": "a", "choice": ["a"]}), "one constraint"),
+        ("structured_outputs", json!({"structural_tag": "a"}), "structural_tag"),
+        ("min_tokens", json!(1), "min_tokens is not supported"),
     ] {
         let mut body = json!({"prompt": "a", "stream": true});
         body[field] = value;

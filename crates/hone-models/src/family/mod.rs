@@ -1,144 +1,170 @@
-//! Model families: a config mapping and a weight-name table over the shared blocks.
+//! Model families: each is a mapping from `config.json` to GGUF's metadata, and a table of weight names.
 
-mod decoder;
+mod bert;
+mod gemma;
+mod gpt2;
+mod lfm2;
 mod llama;
+mod mapping;
+mod names;
+mod qwen;
 mod rotary;
+mod t5;
 
-use hone_graph::Graph;
 use serde_json::Value as Json;
 
+use self::mapping::Mapping;
+use self::names::Names;
+use crate::architecture::{Architecture, Kind, Settings};
+use crate::config::Config;
 use crate::gguf::Metadata;
-use crate::{Error, Result, Tensors};
+use crate::prequantized::Scheme;
+use crate::safetensors::StoredTensors;
+use crate::{Error, Result, Task, Tensors};
 
-pub(crate) const ARCHITECTURE_KEY: &str = "general.architecture";
-
-/// A tensor's name in a `transformers` checkpoint and in GGUF, less `.weight`. `{}` stands for a block's number.
-struct Name {
-    folder: &'static str,
-    gguf: &'static str,
-    /// Its rows are heads that the folder stores as two rotary halves.
-    split_heads: bool,
+struct Family {
+    model_types: &'static [&'static str],
+    architecture: &'static Architecture,
+    /// What `transformers` assumes for keys that a config leaves out. Later objects override earlier ones.
+    defaults: &'static [&'static str],
+    /// Refuses any setting that it cannot express.
+    map_config: fn(&mut Mapping<'_>) -> Result<()>,
+    /// The first table that has a name counts.
+    names: &'static [Names],
+    /// Brings renamed tensors into GGUF's layout.
+    rearrange: fn(&Settings, &mut Tensors),
 }
 
-pub(crate) struct Family {
-    model_type: &'static str,
-    pub architecture: &'static str,
-    /// The `transformers` class that has a language-model head.
-    class: &'static str,
-    /// Writes a `config.json` as metadata, or refuses a setting that it cannot express.
-    map_config: fn(&Config<'_>, &mut Metadata) -> Result<()>,
-    names: &'static [Name],
+#[rustfmt::skip]
+const FAMILIES: [&Family; 18] = [
+    &llama::LLAMA, &llama::MISTRAL, &llama::MIXTRAL, &llama::SMOLLM3, &llama::PHI3, &qwen::QWEN2, &qwen::QWEN3,
+    &qwen::QWEN3_MOE, &qwen::QWEN35, &gemma::GEMMA3, &gemma::GEMMA4, &lfm2::LFM2, &gpt2::GPT2,
+    &bert::BERT, &bert::ROBERTA, &bert::DISTILBERT, &bert::MODERN_BERT, &t5::T5,
+];
+
+/// Multimodal checkpoints whose text part runs alone, with the type that its config has if it names none.
+const MULTIMODAL: [(&str, &str); 8] = [
+    ("gemma3", "gemma3_text"),
+    ("gemma4", "gemma4_text"),
+    ("qwen3_5", "qwen3_5_text"),
+    ("lfm2_vl", "lfm2"),
+    ("mistral3", "mistral"),
+    ("llava", "llama"),
+    ("idefics3", "llama"),
+    ("smolvlm", "llama"),
+];
+
+/// A `config.json` in GGUF's terms.
+pub(crate) struct Mapped {
+    family: &'static Family,
+    pub metadata: Metadata,
+    pub task: Task,
+    /// Of the text model, with the defaults filled in.
+    pub config: Json,
+    pub is_multimodal: bool,
+    is_tied: bool,
+    scheme: Option<Scheme>,
+    constants: Tensors,
+    biased: Vec<&'static str>,
+    required: Vec<String>,
 }
 
-const FAMILIES: [&Family; 1] = [&llama::FAMILY];
+impl Mapped {
+    /// Whatever is unsupported is refused here, before any weights.
+    pub(crate) fn of(whole: Config<'_>) -> Result<Self> {
+        let outer_type = whole.required("model_type", Config::text)?;
+        let inner_type = MULTIMODAL.iter().find(|(outer, _)| *outer == outer_type).map(|(_, inner)| *inner);
+        let is_multimodal = inner_type.is_some() && whole.get("text_config").is_some();
+        let text = if is_multimodal { whole.part("text_config") } else { whole };
+        let model_type = text.text("model_type")?.filter(|_| is_multimodal).or(inner_type).unwrap_or(outer_type);
+        let family = FAMILIES.into_iter().find(|family| family.model_types.contains(&model_type)).ok_or_else(|| {
+            let known = FAMILIES.map(|family| family.model_types[0]).join(", ");
+            Error::Architecture { found: model_type.to_owned(), known }
+        })?;
+        let task = task_of(whole, family.architecture.kind)?;
+        let quantization = [whole, text].into_iter().find(|config| config.get("quantization_config").is_some());
+        let scheme = quantization
+            .map(|config| Scheme::read(Config { file: "quantization_config", ..config.part("quantization_config") }));
+        // The tools of Apple's MLX name their own format like this.
+        whole.refuse(&["quantization"])?;
 
-impl Family {
-    pub(crate) fn of_metadata(metadata: &Metadata) -> Result<&'static Self> {
-        let architecture = metadata.required(ARCHITECTURE_KEY, Metadata::text)?;
-        let found = FAMILIES.into_iter().find(|family| family.architecture == architecture);
-        found.ok_or_else(|| Error::Architecture(architecture.to_owned()))
-    }
-
-    /// The family and metadata of a `config.json`. Whatever is unsupported is refused here, before any weights.
-    pub(crate) fn of_config(config: &Config<'_>) -> Result<(&'static Self, Metadata)> {
-        let model_type = config.text("model_type")?.ok_or_else(|| config.missing("model_type"))?;
-        let found = FAMILIES.into_iter().find(|family| family.model_type == model_type);
-        let family = found.ok_or_else(|| Error::Architecture(model_type.to_owned()))?;
-        let class = config.get("architectures").and_then(|classes| classes[0].as_str());
-        if let Some(class) = class.filter(|class| !class.eq_ignore_ascii_case(family.class)) {
-            return Err(Error::Unsupported(format!("the architecture {class:?}, unlike {},", family.class)));
+        let mut filled = serde_json::Map::new();
+        let defaults = family.defaults.iter().map(|json| serde_json::from_str(json).expect("the defaults are JSON"));
+        for object in defaults.chain([text.json.clone()]) {
+            filled.extend(if let Json::Object(object) = object { object } else { Default::default() });
         }
-        if config.get("quantization_config").is_some() {
-            return Err(Error::Unsupported("a checkpoint with a quantization_config".into()));
-        }
-        let mut metadata = Metadata::default();
-        metadata.set(ARCHITECTURE_KEY, family.architecture);
-        (family.map_config)(config, &mut metadata)?;
-        decoder::Settings::read(&metadata, family.architecture)?;
-        Ok((family, metadata))
-    }
-
-    /// Gives a folder's tensors their GGUF names and row order.
-    pub(crate) fn adopt(&self, config: &Config<'_>, metadata: &Metadata, tensors: &mut Tensors) -> Result<()> {
-        let head_dim = decoder::Settings::read(metadata, self.architecture)?.head_dim;
-        for (name, mut tensor) in std::mem::take(&mut tensors.by_name) {
-            // Old checkpoints saved this buffer, which follows from the config.
-            if name.ends_with("rotary_emb.inv_freq") {
-                continue;
-            }
-            let renamed = self.names.iter().find_map(|entry| Some((entry.rename(&name)?, entry.split_heads)));
-            let (name, split_heads) = renamed.unwrap_or((name, false));
-            tensor.split_head_rows = split_heads.then_some(head_dim);
-            tensors.insert(name, tensor)?;
-        }
-        decoder::tie_head(tensors, config.flag("tie_word_embeddings")?.unwrap_or(false))?;
-        rotary::add_divisors(config, head_dim, tensors)
-    }
-
-    pub(crate) fn graph(&self, metadata: &Metadata, tensors: &Tensors) -> Result<Graph> {
-        let graph = decoder::build(&decoder::Settings::read(metadata, self.architecture)?, tensors)?;
-        let used: std::collections::HashSet<_> = graph.weights.iter().map(|weight| &weight.name[..]).collect();
-        // Ignoring a tensor, such as a bias, would give wrong text without a word.
-        match tensors.by_name.keys().find(|name| !used.contains(&name[..]) && *name != rotary::DIVISORS) {
-            Some(name) => Err(Error::Unsupported(format!("the tensor {name:?}, in a {} model,", self.architecture))),
-            None => Ok(graph),
-        }
-    }
-
-    pub(crate) fn context(&self, metadata: &Metadata) -> Result<usize> {
-        Ok(decoder::Settings::read(metadata, self.architecture)?.context)
-    }
-}
-
-impl Name {
-    fn rename(&self, name: &str) -> Option<String> {
-        let name = name.strip_suffix(".weight")?;
-        let block = match self.folder.split_once("{}") {
-            Some((before, after)) => name.strip_prefix(before)?.strip_suffix(after)?,
-            None => (name == self.folder).then_some("")?,
-        };
-        Some(self.gguf.replace("{}", block) + ".weight")
-    }
-}
-
-/// A `config.json`, or an object in one. A null counts as missing.
-#[derive(Clone, Copy)]
-pub(crate) struct Config<'a>(pub &'a Json);
-
-impl<'a> Config<'a> {
-    pub(crate) fn get(&self, key: &str) -> Option<&'a Json> {
-        self.0.get(key).filter(|value| !value.is_null())
-    }
-
-    fn missing(&self, key: &str) -> Error {
-        Error::Invalid(format!("config.json has no {key}"))
-    }
-
-    fn typed<T>(&self, key: &str, kind: &str, read: impl Fn(&'a Json) -> Option<T>) -> Result<Option<T>> {
-        let wrong = |value| Error::Invalid(format!("{key} in config.json must be {kind}, not {value}"));
-        self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
-    }
-
-    fn text(&self, key: &str) -> Result<Option<&'a str>> {
-        self.typed(key, "a string", Json::as_str)
-    }
-
-    fn flag(&self, key: &str) -> Result<Option<bool>> {
-        self.typed(key, "true or false", Json::as_bool)
-    }
-
-    fn positive(&self, key: &str) -> Result<Option<f32>> {
-        self.typed(key, "a positive number", |value| {
-            value.as_f64().map(|x| x as f32).filter(|x| *x > 0.0 && x.is_finite())
+        let config = Json::Object(filled);
+        let mut mapping = Mapping::new(Config { json: &config, ..whole }, family.architecture, task);
+        (family.map_config)(&mut mapping)?;
+        let is_tied = mapping.is_tied || (is_multimodal && whole.is_on("tie_word_embeddings")?);
+        let Mapping { metadata, constants, biased, required, .. } = mapping;
+        Settings::read(family.architecture, &metadata, &constants)?;
+        Ok(Self {
+            family,
+            metadata,
+            task,
+            config,
+            is_multimodal,
+            is_tied,
+            scheme: scheme.transpose()?,
+            constants,
+            biased,
+            required,
         })
     }
 
-    fn count(&self, key: &str) -> Result<Option<u32>> {
-        let whole = |x: &f64| *x >= 1.0 && f64::from(*x as u32) == *x;
-        self.typed(key, "a positive whole number", |value| value.as_f64().filter(whole).map(|x| x as u32))
+    pub(crate) fn architecture(&self) -> &'static Architecture {
+        self.family.architecture
     }
 
-    fn required<T>(&self, key: &str, getter: fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
-        getter(self, key)?.ok_or_else(|| self.missing(key))
+    /// Gives a folder's tensors their GGUF names and layout.
+    pub(crate) fn adopt(&self, mut stored: StoredTensors) -> Result<Tensors> {
+        stored.retain(|name, _| !names::is_buffer(name) && (!self.is_multimodal || names::is_text_part(name)));
+        let quantized = self.scheme.map(|scheme| scheme.take_weights(&mut stored)).transpose()?.unwrap_or_default();
+        let mut tensors = self.constants.clone();
+        let mut add = |name: &str, tensor: &dyn Fn() -> Result<_>| match names::rename(self.family.names, name) {
+            Some(renamed) if renamed.is_empty() => Ok(()),
+            Some(renamed) if !renamed.ends_with(".bias") || self.has_bias(&renamed) => {
+                tensors.insert(renamed, tensor()?)
+            }
+            Some(_) if self.scheme.is_some_and(Scheme::adds_biases) => Ok(()),
+            _ => tensor().and(Err(Error::Unsupported(format!(
+                "the tensor {name:?}, in a {} model,",
+                self.family.model_types[0]
+            )))),
+        };
+        stored.values().try_for_each(|stored| add(&stored.name, &|| stored.to_floats()))?;
+        quantized.iter().try_for_each(|(name, tensor)| add(name, &|| Ok(tensor.clone())))?;
+
+        let settings = Settings::read(self.family.architecture, &self.metadata, &self.constants)?;
+        let weights = tensors.by_name.keys().filter_map(|name| name.strip_suffix(".weight"));
+        let biases = weights.map(|stem| format!("{stem}.bias")).filter(|name| self.has_bias(name));
+        biases.chain(self.required.iter().cloned()).try_for_each(|name| tensors.get(&name).map(drop))?;
+        names::stack_experts(&settings, &mut tensors)?;
+        (self.family.rearrange)(&settings, &mut tensors);
+        match self.task {
+            Task::Generate => names::tie_head(&mut tensors, self.is_tied)?,
+            _ => tensors.by_name.retain(|name, _| !name.starts_with("dec.")),
+        }
+        Ok(tensors)
     }
+
+    fn has_bias(&self, name: &str) -> bool {
+        self.biased.contains(&name.rsplit('.').nth(1).unwrap_or_default())
+    }
+}
+
+/// By the `transformers` class that the checkpoint was saved from.
+fn task_of(config: Config<'_>, kind: Kind) -> Result<Task> {
+    let class = config.get("architectures").and_then(|classes| classes[0].as_str()).unwrap_or_default();
+    let ends_with = |endings: &[&str]| endings.iter().any(|ending| class.ends_with(ending));
+    let generates = class.is_empty() || ends_with(&["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"]);
+    Ok(match kind {
+        Kind::Decoder | Kind::EncoderDecoder if generates => Task::Generate,
+        Kind::Encoder if class.is_empty() || ends_with(&["ForMaskedLM", "ForPreTraining"]) => Task::Embed,
+        Kind::Encoder if ends_with(&["ForSequenceClassification"]) => Task::ClassifyText,
+        Kind::Encoder if ends_with(&["ForTokenClassification"]) => Task::ClassifyTokens,
+        _ if ends_with(&["Model"]) && !generates && !class.contains("For") => Task::Embed,
+        _ => return Err(Error::Unsupported(format!("the architecture {class:?}"))),
+    })
 }

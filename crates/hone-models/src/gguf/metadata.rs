@@ -73,6 +73,9 @@ value_from! {
     &str => |x| Value::Text(x.to_owned()),
     Vec<String> => |x| Value::Texts(x),
     Vec<i32> => |x| Value::Numbers(Number::I32, x.iter().flat_map(|x| x.to_le_bytes()).collect()),
+    i32 => |x| Value::Number(Number::I32, x.to_le_bytes().into()),
+    Vec<bool> => |x| Value::Numbers(Number::Bool, x.into_iter().map(u8::from).collect()),
+    Vec<u32> => |x| Value::Numbers(Number::U32, x.iter().flat_map(|x| x.to_le_bytes()).collect()),
     Vec<f32> => |x| Value::Numbers(Number::F32, x.iter().flat_map(|x| x.to_le_bytes()).collect()),
 }
 
@@ -85,8 +88,20 @@ impl Metadata {
         self.0.insert(key.to_owned(), value.into());
     }
 
+    pub fn contains(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     pub fn remove_prefixed(&mut self, prefix: &str) {
         self.0.retain(|key, _| !key.starts_with(prefix));
+    }
+
+    pub(crate) fn shorten_lists(&mut self, prefix: &str, len: usize) {
+        for (_, value) in self.0.iter_mut().filter(|(key, _)| key.starts_with(prefix)) {
+            if let Value::Numbers(kind, bytes) = value {
+                bytes.truncate(len * kind.size());
+            }
+        }
     }
 
     fn get<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {

@@ -1,33 +1,30 @@
 //! Reads a GGUF header. No count in it is believed before the bytes it implies are known to be there.
 
-use std::fs::File;
-use std::io::{BufReader, Read};
-use std::path::Path;
-
 use hone_io::{IoContext, bytes_text};
 
 use super::{ALIGNMENT_KEY, ARRAY_CODE, DEFAULT_ALIGNMENT, MAGIC, Metadata, Number, TEXT_CODE, Value, format_of};
-use crate::tensors::{Location, Tensor, Tensors};
+use crate::tensors::{Opened, Tensor, Tensors};
 use crate::{Error, Result};
 
 const MAX_HEADER_BYTES: u64 = 256_000_000;
 const MAX_ENTRIES: u64 = 100_000;
 
 struct Header<'a> {
-    path: &'a Path,
-    reader: BufReader<File>,
+    file: Opened<'a>,
     position: u64,
-    file_len: u64,
 }
 
-/// `check` sees the metadata before the tensors are read, so that it can name the deeper reason for a refusal.
-pub(crate) fn read(path: &Path, check: impl FnOnce(&Metadata) -> Result<()>) -> Result<(Metadata, Tensors)> {
-    let file = File::open(path).doing("open", path)?;
-    let file_len = file.metadata().doing("read", path)?.len();
-    let mut header = Header { path, reader: BufReader::new(file), position: 0, file_len };
-    if file_len < 4 || header.array()? != *MAGIC {
+/// Adds one file's tensors to `tensors`. `check` sees the metadata first, so that it can name the deeper reason for
+/// a refusal.
+pub(super) fn read_file(
+    file: Opened<'_>,
+    tensors: &mut Tensors,
+    check: impl FnOnce(&Metadata) -> Result<()>,
+) -> Result<Metadata> {
+    let mut header = Header { file, position: 0 };
+    if header.file.len < 4 || header.array()? != *MAGIC {
         let problem = "this is not a GGUF file; for a safetensors checkpoint, give its folder";
-        return Err(hone_io::Error::content(path, problem).into());
+        return Err(hone_io::Error::content(&header.file.path, problem).into());
     }
     let version = header.u32()?;
     if !(2..=3).contains(&version) {
@@ -50,15 +47,13 @@ pub(crate) fn read(path: &Path, check: impl FnOnce(&Metadata) -> Result<()>) -> 
         }
     }
     check(&metadata)?;
-    if metadata.whole("split.count")?.is_some_and(|count| count > 1) {
-        return Err(Error::Unsupported("a GGUF model split over several files".into()));
-    }
     let alignment = metadata.whole(ALIGNMENT_KEY)?.map_or(DEFAULT_ALIGNMENT as u64, u64::from);
     if !alignment.is_power_of_two() {
         return Err(header.damaged(format!("its alignment, {alignment}, is not a power of two")));
     }
     let entries = (0..tensor_count).map(|_| header.tensor()).collect::<Result<Vec<_>>>()?;
-    Ok((metadata, header.place(entries, alignment)?))
+    header.place(entries, alignment, tensors)?;
+    Ok(metadata)
 }
 
 struct Entry {
@@ -71,14 +66,14 @@ struct Entry {
 
 impl Header<'_> {
     fn damaged(&self, problem: impl std::fmt::Display) -> Error {
-        crate::tensors::damaged(self.path, problem)
+        self.file.damaged(problem)
     }
 
     /// Checks that `count` items of at least `size` bytes can follow.
     fn expect(&self, count: u64, size: u64) -> Result<()> {
         match count.checked_mul(size).and_then(|bytes| bytes.checked_add(self.position)) {
-            Some(end) if end <= self.file_len.min(MAX_HEADER_BYTES) => Ok(()),
-            Some(end) if end <= self.file_len => {
+            Some(end) if end <= self.file.len.min(MAX_HEADER_BYTES) => Ok(()),
+            Some(end) if end <= self.file.len => {
                 Err(self.damaged(format!("its header is over the limit of {}", bytes_text(MAX_HEADER_BYTES))))
             }
             _ => Err(self.damaged("its header runs past the end of the file")),
@@ -88,7 +83,7 @@ impl Header<'_> {
     fn bytes(&mut self, count: u64, size: u64) -> Result<Vec<u8>> {
         self.expect(count, size)?;
         let mut bytes = vec![0; (count * size) as usize];
-        self.reader.read_exact(&mut bytes).doing("read", self.path)?;
+        self.file.reader.read_exact(&mut bytes).doing("read", &self.file.path)?;
         self.position += count * size;
         Ok(bytes)
     }
@@ -149,10 +144,9 @@ impl Header<'_> {
         }
     }
 
-    fn place(self, mut entries: Vec<Entry>, alignment: u64) -> Result<Tensors> {
+    fn place(self, mut entries: Vec<Entry>, alignment: u64, tensors: &mut Tensors) -> Result<()> {
         let data_start = self.position.next_multiple_of(alignment);
-        let mut tensors = Tensors::default();
-        let file = tensors.add_file(self.path)?;
+        tensors.files.push(self.file.path.clone());
         entries.sort_by_key(|entry| entry.offset);
         let mut previous_end = 0;
         for Entry { name, format, dims, offset, bytes } in entries {
@@ -160,11 +154,12 @@ impl Header<'_> {
                 return Err(self.damaged(format!("the tensor {name:?} overlaps another, or is not aligned")));
             }
             previous_end = offset.saturating_add(bytes);
-            if data_start.saturating_add(previous_end) > self.file_len {
+            if data_start.saturating_add(previous_end) > self.file.len {
                 return Err(self.damaged(format!("the tensor {name:?} runs past the end of the file")));
             }
-            tensors.insert(name, Tensor::new(format, dims, Location::File { file, offset: data_start + offset }))?;
+            tensors
+                .insert(name, Tensor::stored(format, dims, self.file.extent(data_start + offset, bytes as usize)))?;
         }
-        Ok(tensors)
+        Ok(())
     }
 }

@@ -54,6 +54,17 @@ pub fn set_file_type(metadata: &mut Metadata, format: Format) {
         Format::Q6K => 18,
         Format::Iq4Nl => 25,
         Format::Bf16 => 32,
+        Format::Q2K => 10,
+        Format::Q3K => 11,
+        Format::Iq2Xxs => 19,
+        Format::Iq2Xs => 20,
+        Format::Iq3Xxs => 23,
+        Format::Iq1S => 24,
+        Format::Iq3S => 26,
+        Format::Iq2S => 28,
+        Format::Iq4Xs => 30,
+        Format::Iq1M => 31,
+        Format::Mxfp4 => 38,
     };
     metadata.set("general.file_type", file_type);
     metadata.set("general.quantization_version", 2u32);

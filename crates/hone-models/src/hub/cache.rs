@@ -32,8 +32,8 @@ impl RepoCache {
     }
 
     pub(super) fn note_missing(&self, commit: &str, name: &str) {
-        let folder = self.folder.join(".no_exist").join(commit);
-        fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(name))).ok();
+        let path = self.folder.join(".no_exist").join(commit).join(name);
+        path.parent().map(fs::create_dir_all).transpose().and_then(|_| File::create(&path)).ok();
     }
 
     pub(super) fn is_known_missing(&self, commit: &str, name: &str) -> bool {
@@ -44,6 +44,15 @@ impl RepoCache {
         self.folder.join("snapshots").join(commit).join(name)
     }
 
+    /// The files that are there, in the snapshot or one folder down.
+    pub(super) fn list(&self, commit: &str) -> Vec<String> {
+        let names = |folder: &str| {
+            let entries = fs::read_dir(self.file(commit, folder)).into_iter().flatten().flatten();
+            entries.filter_map(|entry| Some(format!("{folder}{}", entry.file_name().to_str()?))).collect::<Vec<_>>()
+        };
+        names("").into_iter().flat_map(|name| [names(&format!("{name}/")), vec![name]].concat()).collect()
+    }
+
     /// Makes the file exist. Unless its blob does, `download` must complete the partial file it is given.
     pub(super) fn fill(
         &self,
@@ -52,7 +61,7 @@ impl RepoCache {
         download: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
         let (blobs, link) = (self.folder.join("blobs"), self.file(&remote.commit, name));
-        for folder in [&blobs, &self.locks, &self.file(&remote.commit, "")] {
+        for folder in [&blobs, &self.locks, link.parent().expect("it is in the snapshot")] {
             fs::create_dir_all(folder).doing("create", folder)?;
         }
         let lock_path = self.locks.join(format!("{}.lock", remote.etag));
@@ -73,7 +82,12 @@ impl RepoCache {
         // A link whose blob was deleted would be in the way.
         fs::remove_file(&link).ok();
         #[cfg(unix)]
-        if std::os::unix::fs::symlink(Path::new("../../blobs").join(&remote.etag), &link).is_ok() {
+        if std::os::unix::fs::symlink(
+            Path::new(&"../".repeat(2 + name.matches('/').count())).join("blobs").join(&remote.etag),
+            &link,
+        )
+        .is_ok()
+        {
             return Ok(());
         }
         Ok(fs::rename(&blob, &link).doing("write", &link)?)

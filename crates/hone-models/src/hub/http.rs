@@ -72,7 +72,7 @@ impl<'a> Client<'a> {
 
     fn route(&self, revision: &str, name: &str) -> String {
         let escape = |byte: u8| match byte {
-            b'.' | b'-' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
+            b'/' | b'.' | b'-' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
             _ => format!("%{byte:02X}"),
         };
         format!("{}/{}/resolve/{revision}/{}", self.hub.endpoint, self.id, name.bytes().map(escape).collect::<String>())
@@ -143,6 +143,41 @@ impl<'a> Client<'a> {
             };
         }
         Err(self.unreachable("too many redirects"))
+    }
+
+    /// The main branch's commit, and the names of its files.
+    pub(super) fn list(&self, has_fallback: bool) -> Result<(String, Vec<String>), HubError> {
+        let request = self.agent.get(format!("{}/api/models/{}", self.hub.endpoint, self.id));
+        let mut response =
+            self.send(request.config().timeout_global(has_fallback.then_some(OPTIONAL_ANSWER_TIMEOUT)).build())?;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response));
+        }
+        let body = response.body_mut().read_to_vec().map_err(|error| self.unreachable(error))?;
+        let model: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+        let names = model["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        match model["sha"].as_str().filter(|commit| is_hash(commit)) {
+            Some(commit) => Ok((commit.to_owned(), names.map(str::to_owned).collect())),
+            None => Err(self.unreachable("its answer has no commit, so it is not a hub")),
+        }
+    }
+
+    /// Some bytes of a file, or fewer.
+    pub(super) fn read_range(&self, commit: &str, name: &str, start: u64, len: u64) -> std::io::Result<Vec<u8>> {
+        let request =
+            self.agent.get(self.route(commit, name)).header("range", format!("bytes={start}-{}", start + len - 1));
+        let response = self.send(request).map_err(std::io::Error::other)?;
+        let unwanted = match response.status().as_u16() {
+            206 => 0,
+            200 => start,
+            _ => return Err(std::io::Error::other(self.refusal(&response))),
+        };
+        let (mut body, mut bytes) = (response.into_body().into_reader(), Vec::new());
+        std::io::copy(&mut body.by_ref().take(unwanted), &mut std::io::sink())?;
+        match body.take(len).read_to_end(&mut bytes) {
+            Err(error) if bytes.is_empty() => Err(error),
+            _ => Ok(bytes),
+        }
     }
 
     /// Completes `partial`, resuming after broken connections, and checks its size and hash.

@@ -2,14 +2,18 @@
 
 mod cache;
 mod http;
+mod peek;
+mod tags;
 
 use std::path::PathBuf;
 
 use hone_io::Progress;
 
 use self::cache::RepoCache;
-use self::http::{Client, Lookup};
+use self::http::{Client, Lookup, RemoteFile};
+use self::peek::Peek;
 use crate::Result;
+use crate::tensors::Opened;
 
 /// The file that every model has, which tells whether the model exists and at which commit.
 const FIRST_FILE: &str = "config.json";
@@ -33,8 +37,15 @@ pub enum HubError {
     Offline { id: String, what: String },
     #[error("{id} has no {what} on the hub")]
     Lacks { id: String, what: String },
+    #[error("{problem}; choose one of these as {id}:TAG, where TAG is the end of its name: {}", files.join(", "))]
+    Choice { id: String, problem: String, files: Vec<String> },
     #[error("the download of {file} failed: {problem}; run the command again")]
     Download { file: String, problem: String },
+}
+
+/// Whether a name that a file or a server gave stays within the model's folder.
+pub(crate) fn is_inside(name: &str) -> bool {
+    name.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']))
 }
 
 /// Where models come from and where they are kept.
@@ -63,26 +74,67 @@ impl Hub {
         }
     }
 
-    /// Whether `text` has the form `owner/name`.
-    pub(crate) fn is_id(text: &str) -> bool {
+    /// The id and the tag, if `text` has the form `owner/name` or `owner/name:TAG`.
+    pub(crate) fn parse_id(text: &str) -> Option<(&str, Option<&str>)> {
+        let (id, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
         let is_name = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
-        text.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name) && !name.ends_with(".gguf"))
+        let (owner, name) = id.split_once('/')?;
+        (is_name(owner) && is_name(name) && !name.ends_with(".gguf") && tag != Some("")).then_some((id, tag))
     }
 
-    /// The model's main branch, or its cached copy when the hub is not to be had.
+    /// A checkpoint folder.
     pub(crate) fn snapshot<'a>(&'a self, id: &'a str, progress: &'a dyn Progress) -> Result<Snapshot<'a>> {
+        let snapshot = self.main_branch(id, FIRST_FILE, progress, |client, has_fallback| {
+            Ok(match client.look_up("main", FIRST_FILE, has_fallback)? {
+                Lookup::Found(file) => Some(file.commit),
+                Lookup::Missing => None,
+            })
+        })?;
+        Ok(snapshot.ok_or_else(|| lacks(&Client::new(self, id), id, FIRST_FILE))?)
+    }
+
+    /// A repository, and its GGUF file for `tag`.
+    pub(crate) fn tagged<'a>(
+        &'a self,
+        id: &'a str,
+        tag: &str,
+        progress: &'a dyn Progress,
+    ) -> Result<(Snapshot<'a>, String)> {
+        let (what, mut listed) = (format!("{tag} GGUF file"), None);
+        let snapshot = self.main_branch(id, &format!("the {what}"), progress, |client, has_fallback| {
+            let (commit, files) = client.list(has_fallback)?;
+            listed = Some(files);
+            Ok(Some(commit))
+        })?;
+        let snapshot = snapshot.expect("a listing has a commit");
+        let files = listed.unwrap_or_else(|| snapshot.cache.list(&snapshot.commit));
+        match &tags::matching(&files, tag)[..] {
+            [] => Err(snapshot.lacks(&what).into()),
+            [name] => Ok((snapshot, (*name).to_owned())),
+            several => Err(choice(id, format!("{id} has more than one {what}"), several).into()),
+        }
+    }
+
+    /// The main branch as `find_commit` finds it, or its cached copy when the hub is not to be had.
+    fn main_branch<'a>(
+        &'a self,
+        id: &'a str,
+        what: &str,
+        progress: &'a dyn Progress,
+        find_commit: impl FnOnce(&Client<'_>, bool) -> Result<Option<String>, HubError>,
+    ) -> Result<Option<Snapshot<'a>>> {
         let (cache, client) = (RepoCache::new(&self.cache, id), Client::new(self, id));
         let cached = cache.main_commit();
         let found = match self.offline {
-            true => Err(HubError::Offline { id: id.into(), what: FIRST_FILE.into() }),
-            false => client.look_up("main", FIRST_FILE, cached.is_some()),
+            true => Err(HubError::Offline { id: id.into(), what: what.into() }),
+            false => find_commit(&client, cached.is_some()),
         };
         let (commit, out_of_reach) = match (found, cached) {
-            (Ok(Lookup::Found(file)), _) => (file.commit, None),
-            (Ok(Lookup::Missing), _) => return Err(HubError::Lacks { id: id.into(), what: FIRST_FILE.into() }.into()),
+            (Ok(Some(commit)), _) => (commit, None),
+            (Ok(None), _) => return Ok(None),
             (Err(error), Some(commit)) => {
                 if !self.offline {
                     tracing::warn!("using the cached copy of {id}, which may be out of date: {error}");
@@ -91,7 +143,20 @@ impl Hub {
             }
             (Err(error), None) => return Err(error.into()),
         };
-        Ok(Snapshot { id, commit, cache, client, out_of_reach, progress })
+        Ok(Some(Snapshot { id, commit, cache, client, out_of_reach, progress }))
+    }
+}
+
+fn choice(id: &str, problem: String, files: &[&str]) -> HubError {
+    HubError::Choice { id: id.into(), problem, files: files.iter().map(|&name| name.to_owned()).collect() }
+}
+
+/// A repository that lacks what was asked for may have GGUF files to offer.
+fn lacks(client: &Client<'_>, id: &str, what: &str) -> HubError {
+    let files = client.list(true).map(|(_, files)| files).unwrap_or_default();
+    match &tags::all(&files)[..] {
+        [] => HubError::Lacks { id: id.into(), what: what.into() },
+        files => choice(id, format!("{id} has no {what}"), files),
     }
 }
 
@@ -120,6 +185,25 @@ impl Snapshot<'_> {
         Ok(path.exists().then_some(path))
     }
 
+    /// The file if it is in the cache, and otherwise its start on the hub.
+    pub(crate) fn peek(&self, name: &str) -> Result<Option<Opened<'_>>> {
+        if self.is_unknown(name) && self.out_of_reach.is_none() {
+            match self.client.look_up(&self.commit, name, false)? {
+                Lookup::Found(RemoteFile { size: Some(len), .. }) => {
+                    let reader = Peek::new(&self.client, &self.commit, name);
+                    return Ok(Some(Opened::remote(format!("{}/{name}", self.id), len, reader)));
+                }
+                Lookup::Found(_) => {}
+                Lookup::Missing => self.cache.note_missing(&self.commit, name),
+            }
+        }
+        self.file(name)?.map(|path| Opened::local(&path)).transpose()
+    }
+
+    pub(crate) fn has_cached(&self, ending: &str) -> bool {
+        self.cache.list(&self.commit).iter().any(|name| name.ends_with(ending))
+    }
+
     pub(crate) fn is_unknown(&self, name: &str) -> bool {
         !self.cache.file(&self.commit, name).exists() && !self.cache.is_known_missing(&self.commit, name)
     }
@@ -132,7 +216,7 @@ impl Snapshot<'_> {
     pub(crate) fn lacks(&self, what: &str) -> HubError {
         let (id, what) = (self.id.to_owned(), what.to_owned());
         match &self.out_of_reach {
-            None => HubError::Lacks { id, what },
+            None => lacks(&self.client, &id, &what),
             Some(HubError::Offline { .. }) => HubError::Offline { id, what },
             Some(error) => error.clone(),
         }

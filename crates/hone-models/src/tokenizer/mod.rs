@@ -1,12 +1,15 @@
-//! Text to tokens and back: byte-level BPE, and SentencePiece BPE with byte fallback.
+//! Text to tokens and back.
 
 mod from_gguf;
+mod from_vocabulary;
+mod marked;
 mod splitting;
 mod stream;
 mod to_gguf;
 
 use tokenizers::{DecoderWrapper, Model};
 
+pub use self::marked::Marked;
 pub use self::stream::TextStream;
 use crate::{Error, Result};
 
@@ -14,6 +17,12 @@ use crate::{Error, Result};
 const SPACE_MARK: char = '▁';
 /// Says which parts of a text are given a leading space. Without it, each part between control tokens is.
 const PREPEND_SCHEME_KEY: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+
+/// What a splitting rule's name would otherwise imply.
+const NFC_KEY: &str = "hone.tokenizer.composes";
+const IGNORE_MERGES_KEY: &str = "hone.tokenizer.ignores_merges";
+/// The added tokens that swallow the blanks on their left, and on their right.
+const STRIPPING_KEYS: [&str; 2] = ["hone.tokenizer.left_stripping_ids", "hone.tokenizer.right_stripping_ids"];
 
 /// GGUF's token types.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +42,8 @@ enum Spelling {
     ByteLevel,
     /// Text with a mark for spaces, or `<0xNN>`.
     Pieces,
+    /// A word, or with `##` the rest of one, as in BERT.
+    Words,
 }
 
 pub struct Tokenizer {
@@ -52,10 +63,13 @@ impl Tokenizer {
             json.parse().map_err(|error| Error::Invalid(format!("tokenizer.json cannot be read: {error}")))?;
         // These are left over from training in some files, and would cut or pad prompts without a word.
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
-        let spelling = inner.get_decoder().and_then(spelling_of).ok_or_else(|| {
-            Error::Unsupported("a tokenizer that is neither byte-level nor SentencePiece-style".into())
+        let spelling = inner.get_decoder().map_or(Some(Spelling::Words), spelling_of).ok_or_else(|| {
+            Error::Unsupported("a tokenizer that is neither byte-level, WordPiece nor SentencePiece-style".into())
         })?;
-        let id_limit = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        // A control token may stand for an image, and have no row in a text model.
+        let is_text = |(token, _): &(String, u32)| !inner.get_added_vocabulary().is_special_token(token);
+        let id_limit =
+            inner.get_vocab(true).into_iter().filter(is_text).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
         Ok(Self { inner, spelling, id_limit })
     }
 
@@ -67,13 +81,31 @@ impl Tokenizer {
     /// The bytes that a token adds to a reply: none for a control token or an id without a token.
     pub fn token_bytes(&self, id: u32) -> Vec<u8> {
         if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
-            return if added.special { Vec::new() } else { added.content.clone().into_bytes() };
+            return match self.spelling {
+                _ if added.special => Vec::new(),
+                Spelling::Pieces => added.content.replace(SPACE_MARK, " ").into_bytes(),
+                _ => added.content.clone().into_bytes(),
+            };
         }
         let text = self.inner.get_model().id_to_token(id).unwrap_or_default();
         match (self.spelling, fallback_byte(&text)) {
             (Spelling::ByteLevel, _) => text.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| text.into()),
+            (Spelling::Words, _) => {
+                text.strip_prefix("##").map_or_else(|| format!(" {text}"), str::to_owned).into_bytes()
+            }
             (Spelling::Pieces, Some(byte)) => vec![byte],
             (Spelling::Pieces, None) => text.replace(SPACE_MARK, " ").into_bytes(),
+        }
+    }
+
+    /// A token for people to read: its text, its name if it has no text, or OpenAI's `bytes:\xe2` for part of a character.
+    pub fn token_label(&self, id: u32) -> String {
+        match String::from_utf8(self.token_bytes(id)) {
+            Ok(text) if text.is_empty() => self.token_text(id).unwrap_or_default(),
+            Ok(text) => text,
+            Err(error) => {
+                error.as_bytes().iter().fold("bytes:".to_owned(), |label, byte| label + &format!("\\x{byte:02x}"))
+            }
         }
     }
 
@@ -89,15 +121,9 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().is_special_token(text)
     }
 
-    /// One more than the highest id.
+    /// One more than the highest id that text can become.
     pub(crate) fn id_limit(&self) -> usize {
         self.id_limit
-    }
-
-    /// The token that `tokenizer.json` puts before every text, if any.
-    pub(crate) fn leading_token(&self) -> Result<Option<u32>> {
-        let marked = self.inner.encode_fast("a", true).map_err(failed)?;
-        Ok(marked.get_ids().first().copied().filter(|_| marked.get_special_tokens_mask()[0] == 1))
     }
 
     /// Whether a text is given a space that it does not have, which a reply then starts with too.
@@ -111,6 +137,7 @@ fn spelling_of(decoder: &DecoderWrapper) -> Option<Spelling> {
     match decoder {
         DecoderWrapper::ByteLevel(_) => Some(Spelling::ByteLevel),
         DecoderWrapper::ByteFallback(_) | DecoderWrapper::Metaspace(_) => Some(Spelling::Pieces),
+        DecoderWrapper::WordPiece(_) => Some(Spelling::Words),
         DecoderWrapper::Sequence(sequence) => sequence.get_decoders().iter().find_map(spelling_of),
         _ => None,
     }

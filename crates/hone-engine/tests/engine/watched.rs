@@ -31,6 +31,8 @@ impl Device for Watched {
         ceilings(bytes: usize) -> Outcome<Ceilings>;
         takes_int8(format: Format) -> bool;
         weight_from(info: &WeightInfo, read: &ReadRows<'_>) -> Outcome<Weight>;
+        mapped_weight(bytes: SharedBytes) -> Outcome<Weight>;
+        logprobs(logits: &Buffer, width: usize, queries: &[Query]) -> Outcome<Vec<Option<Logprobs>>>;
         program(plan: Plan, weights: Vec<Weight>) -> Outcome<Box<dyn Program>>;
         cache(kv_type: KvType, layers: &[KvShape]) -> Cache;
         upload(values: Vec<f32>) -> Outcome<Buffer>;
@@ -39,11 +41,12 @@ impl Device for Watched {
         add_regression(x: &Buffer, width: usize, a: &Buffer, b: &Buffer, c: &mut Buffer, d: &mut Buffer) -> Outcome;
     }
 
-    fn sample(&self, logits: &Buffer, draws: &[Draw]) -> Outcome<Vec<Option<u32>>> {
-        for (draw, row) in draws.iter().zip(self.download(logits)?.chunks(300)) {
-            let bits = row.iter().map(|logit| logit.to_bits()).collect();
+    fn sample(&self, logits: &Buffer, width: usize, draws: &[Draw]) -> Outcome<Vec<Option<u32>>> {
+        let all = self.download(logits)?;
+        for draw in draws {
+            let bits = all[draw.row * width..][..width].iter().map(|logit| logit.to_bits()).collect();
             self.seen.lock().unwrap().insert((draw.sampling.seed, draw.position, bits));
         }
-        self.cpu.sample(logits, draws)
+        self.cpu.sample(logits, width, draws)
     }
 }

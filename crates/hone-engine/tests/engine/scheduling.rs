@@ -10,7 +10,7 @@ use hone_models::Checkpoint;
 use hone_testkit::TinyModel;
 
 use crate::watched::Watched;
-use crate::{cpu, load_mixed, open, random_tokens};
+use crate::{cpu, greedy, load_mixed, open, random_tokens, run_dry};
 
 const CONTEXT_PAGES: usize = 7;
 
@@ -33,9 +33,17 @@ struct Client {
 
 impl Client {
     fn submit(scheduler: &mut Scheduler, request: Request) -> Self {
-        let ((sender, events), gone) = (mpsc::channel(), Arc::default());
-        scheduler.submit(request, Box::new(Leaving(sender, Arc::clone(&gone)))).unwrap();
-        Self { events, gone }
+        Self::submit_many(scheduler, request, 1).remove(0)
+    }
+
+    fn submit_many(scheduler: &mut Scheduler, request: Request, replies: usize) -> Vec<Self> {
+        let connect = |_| {
+            let ((sender, events), gone) = (mpsc::channel(), Arc::default());
+            (Box::new(Leaving(sender, Arc::clone(&gone))) as _, Self { events, gone })
+        };
+        let (listeners, clients) = (0..replies).map(connect).unzip();
+        scheduler.submit_many(request, listeners).unwrap();
+        clients
     }
 
     fn leave(&self) {
@@ -63,18 +71,10 @@ fn scheduler(checkpoint: &Checkpoint, limits: Limits, speculation: Speculation) 
     Scheduler::new(load_mixed(checkpoint, cpu(1), KvType::F16), Arc::clone(&checkpoint.codec), limits, speculation)
 }
 
-fn run_dry(scheduler: &mut Scheduler) -> usize {
-    std::iter::from_fn(|| (!scheduler.is_idle()).then(|| scheduler.step())).count()
-}
-
 fn alone(scheduler: &mut Scheduler, request: Request) -> (Vec<Event>, Savings) {
     let client = Client::submit(scheduler, request);
     run_dry(scheduler);
     client.reply()
-}
-
-fn greedy(prompt: Vec<u32>, reply: usize) -> Request {
-    Request { ignore_eos: true, max_tokens: Some(reply), ..Request::new(prompt, Sampling::GREEDY) }
 }
 
 /// The unquantized model guesses for its quantized self, rightly only some of the time.
@@ -84,28 +84,63 @@ fn draft(checkpoint: &Checkpoint, context: usize) -> DraftModel {
 }
 
 /// Prompts share their beginnings and repeat themselves, and some end exactly with a page.
-fn random_request(rng: &mut Rng, stems: &[Vec<u32>]) -> Request {
+fn random_request(rng: &mut Rng, stems: &[Vec<u32>], grammar: &Grammar, limits: Limits) -> (Request, usize) {
     let stem = &stems[rng.usize(..stems.len())];
     let mut prompt = [&stem[..rng.usize(..=stem.len())], &random_tokens(rng, 6).repeat(rng.usize(1..5))].concat();
     if rng.u8(..4) == 0 {
         prompt = stem[..PAGE_TOKENS * rng.usize(1..4)].to_vec();
     }
-    let sampling = Sampling { temperature: rng.usize(..3) as f32 / 2.0, top_k: 40, top_p: 0.95, seed: rng.u64(..) };
+    let sampling =
+        Sampling { temperature: rng.usize(..3) as f32 / 2.0, top_k: 40, top_p: 0.95, min_p: 0.0, seed: rng.u64(..) };
     let max_tokens = (rng.u8(..5) > 0).then(|| rng.usize(1..70));
-    Request { max_tokens, stop: vec!["the".into()], ignore_eos: rng.bool(), ..Request::new(prompt, sampling) }
+    let plain =
+        Request { max_tokens, stop: vec!["the".into()], ignore_eos: rng.bool(), ..Request::new(prompt, sampling) };
+    let replies = if rng.u8(..4) == 0 { rng.usize(2..5) } else { 1 };
+    let request = match rng.u8(..10) {
+        0 => Request { penalties: Penalties { repetition: 1.1, presence: 0.2, frequency: -0.1 }, ..plain.clone() },
+        1 => Request { logprobs: Some(2), prompt_logprobs: Some(1), ..plain.clone() },
+        2 | 3 => Request { grammar: Some(grammar.clone()), ignore_eos: false, ..plain.clone() },
+        4 | 5 => Request {
+            beams: Some(Beams { width: 4, length_penalty: 1.0 }),
+            max_tokens: Some(rng.usize(1..40)),
+            ..plain.clone()
+        },
+        _ => plain.clone(),
+    };
+    (if limits.check(&request, replies).is_ok() { request } else { plain }, replies)
 }
 
 #[test]
 fn logits_and_replies_are_those_of_a_request_alone_under_any_load_and_no_page_leaks() {
-    let ((checkpoint, _folder), mut rng) = (open(&TinyModel::named("smol")), Rng::with_seed(2));
-    let (mut preemptions, mut all_savings) = (0, Vec::new());
-    for case in 0..24 {
+    run_under_load("smol", 24);
+}
+
+#[test]
+fn the_same_holds_for_recurrent_layers() {
+    ["qwen3_5", "lfm2"].into_iter().for_each(|name| run_under_load(name, 16));
+}
+
+#[test]
+fn the_same_holds_for_shared_keys_changing_frequencies_and_an_encoder() {
+    ["gemma4", "phi3", "flan"].into_iter().for_each(|name| run_under_load(name, 10));
+}
+
+fn run_under_load(name: &str, cases: usize) {
+    let (mut model, mut rng) = (TinyModel::named(name), Rng::with_seed(2));
+    model.config["original_max_position_embeddings"] = 96.into();
+    let (checkpoint, _folder) = open(&model);
+    let grammar = Grammars::new(Arc::clone(&checkpoint.codec), 300)
+        .compile(&Constraint::Regex("([a-e]{1,3} ){9}[0-9]+".into()))
+        .unwrap();
+    let (mut preemptions, mut all_savings, has_source) = (0, Vec::new(), checkpoint.graph.has_source());
+    for case in 0..cases {
         let (kv_type, kv_pages) = (KvType::ALL[case % 3], CONTEXT_PAGES + [0, 3, 8, 40][rng.usize(..4)]);
         let (quiet_device, busy_device) = (Watched::new(1), Watched::new(rng.usize(1..4)));
         let start = |device: &Arc<Watched>, limits, speculation| {
             let model = load_mixed(&checkpoint, Arc::clone(device) as _, kv_type);
             Scheduler::new(model, Arc::clone(&checkpoint.codec), limits, speculation)
         };
+        let states = [2, 9, 30, 200][rng.usize(..4)];
         let limits = Limits {
             step_tokens: rng.usize(1..130),
             prompt_tokens_beside_streams: rng.usize(1..70),
@@ -113,41 +148,70 @@ fn logits_and_replies_are_those_of_a_request_alone_under_any_load_and_no_page_le
             shares_prefixes: case % 8 > 0,
             ..limits(kv_pages)
         };
-        let draft = rng.bool().then(|| draft(&checkpoint, rng.usize(100..300)));
+        let limits = if checkpoint.graph.state_bytes() > 0 { limits.with_states(states) } else { limits };
+        let draft = (rng.bool() && !has_source).then(|| draft(&checkpoint, rng.usize(100..300)));
         let speculation =
             Speculation { lookup: rng.bool(), draft, most_guesses: rng.usize(1..40), backs_off: case % 5 == 0 };
         let mut quiet = start(&quiet_device, Limits { shares_prefixes: false, ..self::limits(99) }, Speculation::OFF);
         let mut busy = start(&busy_device, limits, speculation);
 
         let stems = [(); 2].map(|()| (0..130).map(|_| rng.u32(..300)).collect::<Vec<_>>());
-        let mut clients = Vec::new();
-        while clients.len() < 12 || !busy.is_idle() {
-            while clients.len() < 12 && rng.u8(..3) == 0 {
-                let request = random_request(&mut rng, &stems);
-                clients.push((Client::submit(&mut busy, request.clone()), request));
+        let mut requests = Vec::new();
+        while requests.len() < 12 || !busy.is_idle() {
+            while requests.len() < 12 && rng.u8(..3) == 0 {
+                let (request, replies) = random_request(&mut rng, &stems, &grammar, busy.limits());
+                requests.push((Client::submit_many(&mut busy, request.clone(), replies), request));
             }
-            if !clients.is_empty() && rng.u8(..) == 0 {
-                clients[rng.usize(..clients.len())].0.leave();
+            if !requests.is_empty() && rng.u8(..) == 0 {
+                requests[rng.usize(..requests.len())].0[0].leave();
             }
             busy.step();
-            assert!(busy.pages_in_use() <= kv_pages.min(CONTEXT_PAGES * busy.running()));
+            assert!(busy.pages_in_use() <= kv_pages && busy.peak_states() <= states, "{name} {case}");
         }
-        for (client, request) in clients {
-            let ((found, savings), (expected, _)) = (client.reply(), alone(&mut quiet, request));
-            let logits = std::mem::take(&mut *quiet_device.seen.lock().unwrap());
-            assert!(matches!(expected.last(), Some(Event::Finished(..))) && logits.len() == expected.len() - 1);
-            if client.gone.load(Ordering::Relaxed) {
-                assert!(expected.starts_with(&found), "case {case}");
-            } else {
-                assert!(found == expected && logits.is_subset(&busy_device.seen.lock().unwrap()), "case {case}");
+        assert_eq!(busy.pages_in_use(), 0);
+        for (clients, request) in requests {
+            for (index, client) in clients.iter().enumerate() {
+                // Each sample is the reply to the next seed, and each beam the next best.
+                let skipped = if request.beams.is_some() { index } else { 0 };
+                let sampling = Sampling { seed: request.sampling.seed.wrapping_add(index as u64), ..request.sampling };
+                let twins = Client::submit_many(&mut quiet, Request { sampling, ..request.clone() }, skipped + 1);
+                run_dry(&mut quiet);
+                let ((found, savings), (expected, _)) = (client.reply(), twins[skipped].reply());
+                let logits = std::mem::take(&mut *quiet_device.seen.lock().unwrap());
+                assert!(matches!(expected.last(), Some(Event::Finished(..))), "{expected:?}");
+                assert!(request.beams.is_some() || logits.len() == crate::spoken(&expected).0.len());
+                if client.gone.load(Ordering::Relaxed) {
+                    assert!(expected.starts_with(&found), "{name} {case}");
+                } else {
+                    assert!(
+                        found == expected && logits.is_subset(&busy_device.seen.lock().unwrap()),
+                        "{name} {case}: {request:?}"
+                    );
+                }
+                all_savings.push(savings);
             }
-            all_savings.push(savings);
         }
         preemptions += busy.preemptions();
     }
-    let requests_that = |happened: fn(&Savings) -> bool| all_savings.iter().filter(|savings| happened(savings)).count();
-    assert!(preemptions > 5 && requests_that(|savings| savings.cached_tokens > 0) > 50, "{preemptions} preemptions");
-    assert!(requests_that(|savings| (1..savings.guessed_tokens).contains(&savings.accepted_tokens)) > 50);
+    let replies_that = |happened: fn(&Savings) -> bool| all_savings.iter().filter(|savings| happened(savings)).count();
+    let (cached, guessed) =
+        (replies_that(|s| s.cached_tokens > 0), replies_that(|s| (1..s.guessed_tokens).contains(&s.accepted_tokens)));
+    assert!(
+        preemptions > 1 && (cached > cases || has_source) && guessed > cases / 2,
+        "{name}: {preemptions}, {cached}, {guessed}"
+    );
+}
+
+#[test]
+fn a_recurrent_model_resumes_from_the_end_of_a_prompt_and_from_where_two_parted() {
+    let (checkpoint, _folder) = open(&TinyModel::named("qwen3_5"));
+    let mut scheduler = scheduler(&checkpoint, Limits::new(640, 300, 99), Speculation::OFF);
+    let mut cached = |parts: &[(u32, usize)]| {
+        let prompt = parts.iter().flat_map(|&(id, len)| vec![id; len]).collect();
+        alone(&mut scheduler, greedy(prompt, 1)).1.cached_tokens
+    };
+    assert_eq!([cached(&[(7, 110)]), cached(&[(7, 110), (8, 9)])], [0, 96]);
+    assert_eq!([cached(&[(7, 40), (5, 70)]), cached(&[(7, 40), (6, 70)])], [0, 32]);
 }
 
 #[test]

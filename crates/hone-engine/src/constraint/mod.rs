@@ -1,0 +1,149 @@
+//! Constrained decoding, by `llguidance`: at each step, only tokens that can still lead to a match are allowed.
+
+mod schema;
+
+use std::sync::{Arc, OnceLock};
+
+use hone_models::Codec;
+use llguidance::api::{StopReason, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::{Error, RequestError, Result};
+
+/// What a whole reply must be.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Constraint {
+    JsonSchema(serde_json::Value),
+    Regex(String),
+    /// One of these texts.
+    Choice(Vec<String>),
+    Lark(String),
+}
+
+/// Compiles constraints for one model.
+pub struct Grammars {
+    codec: Arc<Codec>,
+    vocabulary: usize,
+    /// Indexing the vocabulary takes a moment and some memory, so it waits for the first constraint.
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+/// A compiled constraint, and how far a reply has got in it.
+pub struct Grammar {
+    matcher: Matcher,
+    vocabulary: usize,
+}
+
+/// `llguidance` follows its reason with its own state.
+fn reason(error: impl std::fmt::Display) -> String {
+    let text = error.to_string();
+    format!("{:.600}", text.split("<state>").next().unwrap_or_default().trim())
+}
+
+impl Grammars {
+    pub fn new(codec: Arc<Codec>, vocabulary: usize) -> Self {
+        Self { codec, vocabulary, factory: OnceLock::new() }
+    }
+
+    fn index_vocabulary(&self) -> Result<ParserFactory, String> {
+        let (Codec { tokenizer, stop_tokens, .. }, beyond) = (&*self.codec, self.vocabulary as u32);
+        let word = |id: u32| match tokenizer.token_bytes(id) {
+            bytes if bytes.is_empty() || stop_tokens.contains(&id) => {
+                let name = tokenizer.token_text(id).unwrap_or_else(|| format!("<[{id}]>"));
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], name.as_bytes()].concat()
+            }
+            // That byte is in no text, and would be taken for the marker.
+            bytes if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+            bytes => bytes,
+        };
+        // A model without a stop token gets one that it cannot choose.
+        let stops = if stop_tokens.is_empty() { &[beyond][..] } else { stop_tokens };
+        let words: Vec<_> = (0..beyond + u32::from(stop_tokens.is_empty())).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, stops[0]), &words).with_eos_tokens(stops);
+        let mut factory =
+            ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv)).map_err(reason)?;
+        factory.quiet();
+        Ok(factory)
+    }
+
+    /// Refuses a constraint that is malformed, too large, or not enforceable in full.
+    pub fn compile(&self, constraint: &Constraint) -> Result<Grammar, RequestError> {
+        let (what, grammar) = match constraint {
+            Constraint::JsonSchema(schema) => {
+                ("the JSON Schema", schema::prepared(schema).map(TopLevelGrammar::from_json_schema))
+            }
+            Constraint::Regex(pattern) => ("the regex", Ok(TopLevelGrammar::from_regex(pattern))),
+            Constraint::Choice(texts) if texts.is_empty() => ("the choice", Err("the list is empty".to_owned())),
+            Constraint::Choice(texts) => {
+                let literals: Vec<_> = texts
+                    .iter()
+                    .map(|text| serde_json::Value::from(&text[..]).to_string().replace('\x7f', "\\u007f"))
+                    .collect();
+                (
+                    "the choice",
+                    Ok(TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))),
+                )
+            }
+            Constraint::Lark(source) => ("the grammar", Ok(TopLevelGrammar::from_lark(source.clone()))),
+        };
+        let compiled = grammar.and_then(|grammar| {
+            let factory = self.factory.get_or_init(|| self.index_vocabulary()).as_ref().map_err(String::clone)?;
+            let parser = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| factory.create_parser(grammar)));
+            let parser = parser
+                .map_err(|_| "its compiler failed".to_owned())?
+                .map_err(|error| schema::explain(reason(error)))?;
+            let grammar = Grammar { matcher: Matcher::new(Ok(parser)), vocabulary: self.vocabulary };
+            // One that nothing matches shows only at its first token.
+            grammar.clone().mask().map(|_| grammar)
+        });
+        compiled.map_err(|problem| RequestError::Constraint(format!("{what} cannot be enforced: {problem}")))
+    }
+}
+
+impl Grammar {
+    fn mask(&mut self) -> Result<Vec<u32>, String> {
+        let mask = self.matcher.compute_mask_or_eos().map_err(reason)?;
+        let mut bits = mask.as_slice()[..self.vocabulary.div_ceil(32)].to_vec();
+        if let (Some(last), used @ 1..) = (bits.last_mut(), self.vocabulary % 32) {
+            *last &= (1 << used) - 1;
+        }
+        let is_stuck = bits.iter().all(|&word| word == 0) || self.has_failed();
+        if is_stuck { Err("no token of this model can come next".into()) } else { Ok(bits) }
+    }
+
+    fn has_failed(&self) -> bool {
+        !matches!(
+            self.matcher.stop_reason(),
+            StopReason::NotStopped | StopReason::EndOfSentence | StopReason::NoExtension
+        )
+    }
+
+    /// A bit for each token that may come next.
+    pub fn allowed(&mut self) -> Result<Vec<u32>> {
+        self.mask().map_err(Error::Constraint)
+    }
+
+    /// Takes an allowed token, and says whether the match is complete and can go no further.
+    pub fn accept(&mut self, id: u32) -> Result<bool> {
+        self.matcher.consume_token(id).map_err(|error| Error::Constraint(reason(error)))?;
+        Ok(self.matcher.is_stopped() && !self.has_failed())
+    }
+
+    pub(crate) fn count_allowed(&mut self, tokens: &[u32]) -> usize {
+        self.matcher.validate_tokens(tokens).unwrap_or(0)
+    }
+}
+
+/// A copy shares nothing, so that one reply cannot use up another's limits.
+impl Clone for Grammar {
+    fn clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), vocabulary: self.vocabulary }
+    }
+}
+
+impl std::fmt::Debug for Grammar {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Grammar").finish_non_exhaustive()
+    }
+}

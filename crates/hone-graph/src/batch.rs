@@ -1,0 +1,103 @@
+//! What a program runs at once.
+
+use crate::{Segment, Space};
+
+/// Tokens of any number of sequences, side by side and never padded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    /// For each token, which text of a pair it belongs to. Empty if all belong to the first.
+    pub types: Vec<u32>,
+    /// Consecutive runs of `tokens`. One may read pages that another writes; two that write the same position
+    /// write the same values.
+    pub segments: Vec<Segment>,
+    /// One for each segment.
+    pub courses: Vec<Course>,
+    /// Whole texts for the encoder of an encoder-decoder.
+    pub source_tokens: Vec<u32>,
+    pub source_segments: Vec<Segment>,
+    /// The rows whose result is wanted.
+    pub outputs: Vec<usize>,
+    /// Pages to copy, from and to, in this order and before anything else.
+    pub page_copies: Vec<(u32, u32)>,
+}
+
+/// What some ops need to know of a segment's sequence beside its pages. Recurrent state is kept in numbered slots.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Course {
+    /// Of the whole sequence, which may go on after the segment.
+    pub len: usize,
+    /// The slot with the state before the segment; none at a sequence's start.
+    pub resumes: Option<u32>,
+    /// Slots to take the state after so many of its rows, ending with all of them. Only that last may be `resumes`,
+    /// and no other segment may name any.
+    pub saves: Vec<(usize, u32)>,
+}
+
+/// The next tokens of one sequence.
+pub struct Run<'a> {
+    pub tokens: &'a [u32],
+    /// A source that is not in the cache yet must be whole, at the start of `tokens`.
+    pub segment: Segment,
+    pub course: Course,
+    /// How many of the last tokens' results are wanted.
+    pub outputs: usize,
+}
+
+impl Batch {
+    /// Continues the sequence that owns `pages` at `start`, and asks for the results of its last `outputs` tokens.
+    /// Its recurrent state is in the slot with the number of its first page.
+    pub fn push(&mut self, tokens: &[u32], start: usize, pages: Vec<u32>, outputs: usize) {
+        self.push_with_source(tokens, start, pages, outputs, 0);
+    }
+
+    /// The same for a sequence whose first `source_len` tokens are for an encoder.
+    pub fn push_with_source(
+        &mut self,
+        tokens: &[u32],
+        start: usize,
+        pages: Vec<u32>,
+        outputs: usize,
+        source_len: usize,
+    ) {
+        let (len, slot) = (tokens.len(), pages[0]);
+        let course = Course { len: start + len, resumes: (start > 0).then_some(slot), saves: vec![(len, slot)] };
+        self.push_run(Run { tokens, segment: Segment { start, len, pages, source_len }, course, outputs });
+    }
+
+    pub fn push_run(&mut self, Run { mut tokens, mut segment, course, outputs }: Run<'_>) {
+        if segment.start < segment.source_len {
+            let len = segment.source_len;
+            self.source_tokens.extend(tokens.split_off(..len).expect("a source is whole"));
+            self.source_segments.push(Segment { len, source_len: 0, ..segment.clone() });
+            (segment.start, segment.len) = (len, tokens.len());
+        }
+        self.tokens.extend(tokens);
+        self.segments.push(segment);
+        self.courses.push(course);
+        self.outputs.extend(self.tokens.len() - outputs..self.tokens.len());
+    }
+
+    pub fn rows(&self, space: Space) -> usize {
+        match space {
+            Space::Tokens => self.tokens.len(),
+            Space::Outputs => self.outputs.len(),
+            Space::Source => self.source_tokens.len(),
+            Space::Sequences => self.segments.len(),
+        }
+    }
+
+    /// The tokens and segments of the source, or else of the rest.
+    pub fn side(&self, space: Space) -> (&[u32], &[Segment]) {
+        if space == Space::Source {
+            (&self.source_tokens, &self.source_segments)
+        } else {
+            (&self.tokens, &self.segments)
+        }
+    }
+
+    /// The pages and the position of each row of that side.
+    pub fn places(&self, space: Space) -> impl Iterator<Item = (&[u32], usize)> {
+        self.side(space).1.iter().flat_map(|s| (s.start..s.start + s.len).map(|position| (&s.pages[..], position)))
+    }
+}

@@ -1,0 +1,101 @@
+use std::sync::Arc;
+
+use hone_engine::{Encoder, Entity, entities};
+use hone_graph::Device;
+use hone_io::TextRow;
+use hone_models::{Labels, Task};
+use hone_report::table;
+use serde_json::{Value, json};
+
+use super::embed::ranking;
+use crate::Result;
+use crate::options::{DeviceArgs, ModelArg, PrecisionArg, Usage};
+use crate::terminal::{print, print_json};
+use crate::texts::{TextArgs, preview};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    #[command(flatten)]
+    texts: TextArgs,
+    /// Read each text as the second of a pair with this. A reranker ranks the texts for it
+    #[arg(long, value_name = "TEXT")]
+    query: Option<String>,
+    /// Print every label's score and logit, or every entity, as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    precision: PrecisionArg,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+/// One text's outcome, as JSON and as lines of a table.
+type Outcome = (Value, Vec<[String; 4]>);
+
+fn line(row: &TextRow, text: &str, label: &str, score: f32) -> [String; 4] {
+    [row.place.clone(), preview(text), label.to_owned(), format!("{score:.4}")]
+}
+
+fn of_text(row: &TextRow, logits: &[f32], labels: &Labels) -> Outcome {
+    let (scores, (best, score)) = (labels.scores(logits), labels.best(logits));
+    (
+        json!({"label": best, "score": score, "scores": scores, "logits": logits}),
+        vec![line(row, &row.text, best, score)],
+    )
+}
+
+fn of_tokens(row: &TextRow, found: &[Entity]) -> Outcome {
+    let (text, characters) =
+        (|entity: &Entity| row.text[entity.bytes.clone()].trim(), |bytes: usize| row.text[..bytes].chars().count());
+    let describe = |entity: &Entity| {
+        let start = characters(entity.bytes.end - row.text[entity.bytes.clone()].trim_start().len());
+        json!({"label": entity.label, "score": entity.score, "text": text(entity), "start": start, "end": start + text(entity).chars().count()})
+    };
+    let lines = found.iter().map(|entity| line(row, text(entity), &entity.label, entity.score));
+    (json!({"entities": found.iter().map(describe).collect::<Value>()}), lines.collect())
+}
+
+pub fn run(args: Args) -> Result {
+    let (rows, device): (_, Arc<dyn Device>) = (args.texts.read()?, args.device.start()?);
+    let checkpoint = args.model.open()?;
+    checkpoint.require(&[Task::ClassifyText, Task::ClassifyTokens], "classify")?;
+    let checkpoint = args.precision.apply(checkpoint)?;
+    let (labels, by_token) = (&checkpoint.labels, checkpoint.task == Task::ClassifyTokens);
+    if by_token && args.query.is_some() {
+        return Err(Usage("--query does nothing with a model that classifies tokens".into()).into());
+    }
+    let tokenize = |encoder: &Encoder, text: &str| match &args.query {
+        Some(query) => encoder.tokenize(query, Some(text), args.texts.truncate),
+        None => encoder.tokenize(text, None, args.texts.truncate),
+    };
+    let (mut results, mut lines, mut first_logits) = (Vec::new(), Vec::new(), Vec::new());
+    let totals =
+        args.texts.run(&rows, &mut Encoder::load(&checkpoint, &device)?, tokenize, |row, tokens, logits| {
+            let (result, own) = if by_token {
+                of_tokens(row, &entities(tokens, &logits, labels))
+            } else {
+                of_text(row, &logits, labels)
+            };
+            if args.json {
+                results.push(result)
+            } else {
+                lines.extend(own)
+            }
+            first_logits.push(logits[0]);
+            Ok(())
+        })?;
+    if args.json {
+        let (name, task, labels) = (&checkpoint.name, checkpoint.task.name(), &labels.names);
+        let (tokens, truncated) = (totals.tokens, totals.truncated);
+        return Ok(print_json(
+            &json!({"model": name, "task": task, "labels": labels, "tokens": tokens, "truncated": truncated, "results": results}),
+        )?);
+    }
+    Ok(print(match args.query.is_some() && labels.names.len() == 1 {
+        true => ranking(&rows, &first_logits, "logit"),
+        false if lines.is_empty() => "No word has a label.\n".into(),
+        false => table(["", "text", "label", "score"], 3, &lines),
+    })?)
+}
