@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from sentence_transformers import SentenceTransformer
+
 from serving import ROOT
 
 
@@ -46,9 +47,13 @@ def main() -> None:
     theirs, *ours = (len(texts) / statistics.median(seconds) for seconds in zip(*rounds, strict=True))
     print(f"sentence-transformers, batches of {best}: {theirs:.0f} texts/s")
     for name, rate in zip(["float", "8 bits"], ours, strict=True):
-        a, b = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in [vectors[name].astype(float), vectors["peer"].astype(float)])
+        a, b = (
+            v / np.linalg.norm(v, axis=1, keepdims=True)
+            for v in [vectors[name].astype(float), vectors["peer"].astype(float)]
+        )
         cosines = (a * b).sum(axis=1)
-        print(f"hone, {name}: {rate:.0f} texts/s, {rate / theirs:.2f}x; cosine {cosines.mean():.6f}, at least {cosines.min():.6f}")
+        print(f"hone, {name}: {rate:.0f} texts/s, {rate / theirs:.2f}x")
+        print(f"  cosine {cosines.mean():.6f} on average, and at least {cosines.min():.6f}")
 
 
 if __name__ == "__main__":

@@ -15,10 +15,13 @@ from typing import Any
 
 import jsonschema
 import openai
+
 from serving import ROOT, server
 
 
-def timed(client: openai.OpenAI, prompt: str, tokens: int, seed: int, **fields: Any) -> tuple[str, str, int, float, float]:
+def timed(
+    client: openai.OpenAI, prompt: str, tokens: int, seed: int, **fields: Any
+) -> tuple[str, str, int, float, float]:
     """The text, why it ended, its tokens, the seconds to its first one, and the seconds for each later one."""
     started, first, text, finish, count = time.perf_counter(), 0.0, "", "", 0
     for chunk in client.chat.completions.create(
@@ -54,8 +57,16 @@ def main() -> None:
             try:
                 for seed in range(args.samples):
                     text, finish, count, delay, each = timed(client, prompt, args.max_tokens, seed, guided_json=schema)
-                    validator = jsonschema.validators.validator_for(schema)(schema, format_checker=jsonschema.FormatChecker())
-                    outcome = "cut off" if finish != "stop" else "valid" if validator.is_valid(json.loads(text)) else "INVALID"
+                    validator = jsonschema.validators.validator_for(schema)(
+                        schema, format_checker=jsonschema.FormatChecker()
+                    )
+                    outcome = (
+                        "cut off"
+                        if finish != "stop"
+                        else "valid"
+                        if validator.is_valid(json.loads(text))
+                        else "INVALID"
+                    )
                     replies[outcome] += 1
                     if outcome == "INVALID":
                         print(f"{case['name']}: {text}")

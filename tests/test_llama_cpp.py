@@ -61,8 +61,8 @@ def f16_file(scratch):
     return scratch / "f16.gguf"
 
 
-# The last two mix in the types that the others get on wider models or with an importance matrix.
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL", "Q4_1", "Q5_K_M"])
+# The last four mix in the types that the others get on wider models or with an importance matrix.
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL", "Q4_1", "Q5_K_M", "Q2_K", "IQ4_XS"])
 def test_we_run_what_llama_cpp_quantized(kind, hone, f16_file):
     output = f16_file.with_name("theirs.gguf")
     params = llama_cpp.llama_model_quantize_default_params()

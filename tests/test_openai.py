@@ -105,7 +105,10 @@ def test_an_echo_scores_the_prompt_as_the_reply_was_scored(client):
     [echo] = client.completions.create(**settings, prompt="Paris, café" + reply.text, max_tokens=0, echo=True).choices
     assert echo.text == "Paris, café" + reply.text and echo.logprobs.token_logprobs[0] is None
     assert echo.logprobs.token_logprobs[-4:] == reply.logprobs.token_logprobs
-    assert [echo.text[at:].startswith(token) for at, token in zip(echo.logprobs.text_offset, echo.logprobs.tokens, strict=True)] == [True] * len(echo.logprobs.tokens)
+    assert [
+        echo.text[at:].startswith(token)
+        for at, token in zip(echo.logprobs.text_offset, echo.logprobs.tokens, strict=True)
+    ] == [True] * len(echo.logprobs.tokens)
 
 
 def test_the_client_parses_a_structured_reply(client):

@@ -15,11 +15,12 @@ from typing import Any
 
 import gguf
 import numpy as np
-import prequantized_fixtures
 import torch
 import transformers
 from safetensors import safe_open
 from sentence_transformers import SentenceTransformer
+
+import prequantized_fixtures
 from tiny_configs import MODELS, Json
 
 ROOT = Path(__file__).resolve().parent.parent

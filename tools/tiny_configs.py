@@ -1,4 +1,4 @@
-"""The tiny test models beyond the Llamas: configs as older `transformers` wrote them, with every option that matters."""
+"""The tiny test models beyond the Llamas, with configs as older `transformers` wrote them."""
 
 from typing import Any
 

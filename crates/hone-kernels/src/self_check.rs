@@ -72,12 +72,12 @@ mod tests {
 
     #[test]
     fn a_wrong_or_nan_result_is_named() {
-        let expected = results(&Kernels::unchecked(Isa::SCALAR, 1).unwrap());
+        let expected = ["norm", "product"].map(|name| (name.to_owned(), vec![0.5; 9])).to_vec();
         assert_eq!(first_difference(expected.clone(), &expected), None);
         for wrong in [1e6, f32::NAN] {
             let mut found = expected.clone();
-            found[5].1[7] = wrong;
-            assert_eq!(first_difference(found, &expected).as_deref(), Some("Q4_0 product"));
+            found[1].1[7] = wrong;
+            assert_eq!(first_difference(found, &expected).as_deref(), Some("product"));
         }
     }
 }

@@ -195,7 +195,8 @@ fn row_kernels_match_the_standard_library() {
     activated(Activation::Silu).for_each(|(x, found)| assert_close(found, x * sigmoid(x)));
     activated(Activation::Sigmoid).for_each(|(x, found)| assert_close(found, sigmoid(x)));
     activated(Activation::Relu).for_each(|(x, found)| assert_close(found, x.max(0.0)));
-    let curves: [(_, fn(f64) -> f64, _); 3] = [
+    type Curve = fn(f64) -> f64;
+    let curves: [(_, Curve, _); 3] = [
         (Activation::Gelu, |x| x / 2.0 * libm::erfc(-x / 2f64.sqrt()), 1e-6),
         (Activation::GeluTanh, |x| x / 2.0 * (1.0 + (0.797_884_560_8 * (x + 0.044_715 * x.powi(3))).tanh()), 1e-6),
         (Activation::Tanh { limit: 30.0 }, |x| 30.0 * (x / 30.0).tanh(), 1e-5),

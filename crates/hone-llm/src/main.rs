@@ -27,7 +27,7 @@ enum Command {
     /// Serve a model over OpenAI's HTTP API, on this machine only
     Serve(commands::serve::Args),
     /// Talk to a model in the terminal
-    Chat(commands::chat::Args),
+    Chat(Box<commands::chat::Args>),
     /// Turn texts into vectors, and show how alike they are
     Embed(commands::embed::Args),
     /// Label texts or the words in them, or rank texts for a query
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Optimize(args) => commands::optimize::run(args),
         Command::Serve(args) => commands::serve::run(args),
-        Command::Chat(args) => commands::chat::run(args),
+        Command::Chat(args) => commands::chat::run(*args),
         Command::Embed(args) => commands::embed::run(args),
         Command::Classify(args) => commands::classify::run(args),
         Command::Bench(args) => commands::bench::run(args),

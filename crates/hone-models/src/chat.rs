@@ -72,6 +72,8 @@ fn compile(source: &str, bos_token: &str, eos_token: &str) -> Result<Environment
     environment.set_fuel(Some(FUEL));
     environment.add_global("bos_token", bos_token.to_owned());
     environment.add_global("eos_token", eos_token.to_owned());
+    // Unlike in Python, none would count as an empty list.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", move |message: String| Err::<Value, _>(refuse(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, jiff::Timestamp::now()).map_err(|error| refuse(error.to_string()))

@@ -117,6 +117,13 @@ impl Embedding {
         architecture: &Architecture,
         metadata: &mut Metadata,
     ) -> Result<Self> {
+        match Self::read_modules(reader, architecture, metadata) {
+            Err(Error::Unsupported(what)) => Ok(Self { unsupported: Some(what), ..Self::plain(architecture) }),
+            read => read,
+        }
+    }
+
+    fn read_modules(reader: &mut Reader<'_>, architecture: &Architecture, metadata: &mut Metadata) -> Result<Self> {
         let (mut this, modules) = (Self::plain(architecture), reader.optional_json("modules.json")?);
         let Some(modules) = modules.as_array() else { return Ok(this) };
         for (index, module) in modules.iter().enumerate() {
@@ -148,6 +155,10 @@ impl Embedding {
             Config { json: &body, file: "sentence_bert_config.json" },
             Config { json: &whole, file: "config_sentence_transformers.json" },
         );
+        body.one_of("transformer_task", &["feature-extraction"])?;
+        if body.part("modality_config").get("message").is_some() {
+            return Err(unsupported_option("modality_config, with texts wrapped as chat messages,"));
+        }
         (this.most_tokens, this.lowercases) =
             (body.count("max_seq_length")?.map(|count| count as usize), body.is_on("do_lower_case")?);
         let prompts = whole.json["prompts"].as_object().into_iter().flatten();

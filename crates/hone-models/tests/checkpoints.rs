@@ -116,6 +116,28 @@ fn a_generation_config_reaches_a_gguf_copy() {
 }
 
 #[test]
+fn none_is_not_iterable_in_a_template() {
+    let template = "{% if tools is iterable and tools | length > 0 %}tools{% endif %}{{ messages is iterable }}";
+    assert_eq!(ChatTemplate::new(template, "", "").render(&[]).unwrap().to_lowercase(), "true");
+}
+
+#[test]
+fn a_module_that_cannot_be_run_stops_only_embedding() {
+    let folder = tempfile::tempdir().unwrap();
+    for (file, contents, cause) in [
+        ("1_Pooling/config.json", json!({"pooling_mode": ["mean", "max"]}), "several modes"),
+        ("1_Pooling/config.json", json!({"include_prompt": false}), "include_prompt"),
+        ("sentence_bert_config.json", json!({"modality_config": {"message": {}}}), "modality_config"),
+        ("modules.json", json!([{"type": "sentence_transformers.models.LSTM"}]), "LSTM"),
+    ] {
+        let mut model = TinyModel { files: TinyModel::named("qwen3_embedder").files, ..TinyModel::named("qwen3") };
+        model.files.insert(file.into(), contents);
+        let error = Checkpoint::open_path(&model.write(folder.path(), "model")).unwrap().into_embedder(None).err();
+        assert!(error.unwrap().to_string().contains(cause));
+    }
+}
+
+#[test]
 fn a_template_that_reads_only_lists_of_parts_gets_them() {
     let template = "{% for m in messages %}{% for part in m.content %}{% if part.type == 'text' %}<{{ part.text }}>{% endif %}{% endfor %}{% endfor %}";
     assert_eq!(ChatTemplate::new(template, "", "").render(&[Message::new("user", "hi")]).unwrap(), "<hi>");

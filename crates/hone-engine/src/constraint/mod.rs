@@ -90,26 +90,28 @@ impl Grammars {
         let compiled = grammar.and_then(|grammar| {
             let factory = self.factory.get_or_init(|| self.index_vocabulary()).as_ref().map_err(String::clone)?;
             let parser = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| factory.create_parser(grammar)));
-            let parser = parser
-                .map_err(|_| "its compiler failed".to_owned())?
-                .map_err(|error| schema::explain(reason(error)))?;
+            let parser = parser.map_err(|_| "its compiler failed".to_owned())?.map_err(reason)?;
             let grammar = Grammar { matcher: Matcher::new(Ok(parser)), vocabulary: self.vocabulary };
             // One that nothing matches shows only at its first token.
             grammar.clone().mask().map(|_| grammar)
         });
-        compiled.map_err(|problem| RequestError::Constraint(format!("{what} cannot be enforced: {problem}")))
+        let explain =
+            |problem| if let Constraint::JsonSchema(_) = constraint { schema::explain(problem) } else { problem };
+        compiled.map_err(|problem| RequestError::Constraint(format!("{what} cannot be enforced: {}", explain(problem))))
     }
 }
 
 impl Grammar {
     fn mask(&mut self) -> Result<Vec<u32>, String> {
-        let mask = self.matcher.compute_mask_or_eos().map_err(reason)?;
+        const STUCK: &str = "no token of this model can come next";
+        let mask =
+            self.matcher.compute_mask_or_eos().map_err(|error| reason(error).replace("NoExtensionBias", STUCK))?;
         let mut bits = mask.as_slice()[..self.vocabulary.div_ceil(32)].to_vec();
         if let (Some(last), used @ 1..) = (bits.last_mut(), self.vocabulary % 32) {
             *last &= (1 << used) - 1;
         }
         let is_stuck = bits.iter().all(|&word| word == 0) || self.has_failed();
-        if is_stuck { Err("no token of this model can come next".into()) } else { Ok(bits) }
+        if is_stuck { Err(STUCK.into()) } else { Ok(bits) }
     }
 
     fn has_failed(&self) -> bool {

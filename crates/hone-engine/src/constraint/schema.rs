@@ -14,21 +14,44 @@ pub(super) fn prepared(schema: &Value) -> Result<Value, String> {
     let mut schema = match schema {
         Value::Bool(true) => Map::new(),
         Value::Object(schema) => schema.clone(),
-        _ => return Err("it must be an object".into()),
+        _ => return Err("it must be an object, or true".into()),
     };
-    simplify(&mut schema);
+    review(&mut schema)?;
     // This replaces any options in the schema, which could make it lenient.
     schema.insert("x-guidance".into(), json!({"whitespace_pattern": WHITESPACE}));
     Ok(schema.into())
 }
 
-/// Drops keywords that `llguidance` refuses although they constrain nothing here.
-fn simplify(schema: &mut Map<String, Value>) {
+/// `llguidance` holds numbers as f64.
+fn has_inexact_number(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => number.as_f64().is_none_or(|number| number.abs() >= 2f64.powi(53)),
+        Value::Array(list) => list.iter().any(has_inexact_number),
+        Value::Object(fields) => fields.values().any(has_inexact_number),
+        _ => false,
+    }
+}
+
+/// Drops keywords that constrain nothing here, and refuses those that `llguidance` would follow only in part.
+fn review(schema: &mut Map<String, Value>) -> Result<(), String> {
+    let has_tuple = schema.get("items").is_some_and(Value::is_array);
+    let has_one_item = schema.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
     schema.retain(|keyword, value| match &keyword[..] {
-        "uniqueItems" => *value != false,
+        "uniqueItems" => *value != false && !has_one_item,
+        "additionalItems" => has_tuple,
         "deprecated" => false,
         _ => true,
     });
+    // A grammar cannot keep a key that it does not know from coming twice.
+    let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len) as f64;
+    if schema.get("minProperties").and_then(Value::as_f64).is_some_and(|fewest| fewest > required + 1.0) {
+        return Err("the keyword minProperties asks for more than one property beyond the required ones".into());
+    }
+    if let Some(keyword) =
+        ["const", "enum"].iter().find(|keyword| schema.get(**keyword).is_some_and(has_inexact_number))
+    {
+        return Err(format!("the keyword {keyword} has a number beyond 2⁵³"));
+    }
     for (keyword, value) in schema.iter_mut() {
         let inner: Vec<_> = match value {
             Value::Object(named) if NAMING.contains(&&keyword[..]) => named.values_mut().collect(),
@@ -36,18 +59,24 @@ fn simplify(schema: &mut Map<String, Value>) {
             Value::Array(list) => list.iter_mut().collect(),
             one => vec![one],
         };
-        inner.into_iter().filter_map(Value::as_object_mut).for_each(simplify);
+        inner.into_iter().filter_map(Value::as_object_mut).try_for_each(review)?;
     }
+    Ok(())
 }
 
 /// Puts a refusal in terms of the schema's keywords.
 pub(super) fn explain(reason: String) -> String {
-    let cause = match &reason {
-        reason if reason.contains("oneOf constraints") => {
-            "the keyword oneOf has alternatives that may overlap; use anyOf"
+    let says = |words: &[&str]| words.iter().any(|words| reason.contains(words));
+    let keyword = match () {
+        () if says(&["oneOf constraints"]) => {
+            return "the keyword oneOf has alternatives that may overlap; use anyOf".into();
         }
-        reason if reason.contains("patternProperty") => "the keyword patternProperties has patterns that may overlap",
-        _ => return reason.replace("Unimplemented keys:", "these keywords are not supported:"),
+        () if says(&["patternProperty"]) => "patternProperties",
+        () if says(&["regex parse error", "lookarounds"]) => "pattern, or patternProperties,",
+        () if says(&["Unknown format"]) => "format",
+        () if says(&["range: min="]) => "minimum, or maximum,",
+        () if says(&["in a registry", "Pointer", "Anchor"]) => "$ref, or $schema,",
+        () => return reason.replace("Unimplemented keys:", "these keywords are not supported:"),
     };
-    cause.to_owned()
+    format!("the keyword {keyword} has a value that is not supported: {reason}")
 }

@@ -90,6 +90,8 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (schema(json!({"type": "string", "pattern": "(?=a)b"})), "pattern"),
         (schema(json!({"$ref": "other.json"})), "$ref"),
         (schema(json!({"type": "integer", "minimum": 3, "maximum": 2})), "minimum"),
+        (schema(json!({"type": "object", "minProperties": 2})), "minProperties"),
+        (schema(json!({"enum": [[1e100]]})), "enum"),
         (schema(json!([1])), "must be an object"),
         (Constraint::Regex("a(".into()), "regex"),
         (Constraint::Choice(Vec::new()), "empty"),

@@ -82,6 +82,11 @@ impl Attention<'_> {
 }
 
 impl Kernels {
+    #[inline(never)]
+    fn run_task(&self, task: &Task<'_>, queries: &[f32]) -> Mixed {
+        with_element!(task.cache.kv_type(), E => dispatch!(self.isa, |simd| task.run::<_, E>(simd, queries)))
+    }
+
     /// Attends each row of `queries` to the positions in its reach, which must already be written.
     pub fn attention(
         &self,
@@ -124,7 +129,7 @@ impl Kernels {
             for token in 0..task.positions.len() {
                 scaled.extend(queries[start(task, token)..][..part].iter().map(|q| q * scale));
             }
-            with_element!(cache.kv_type(), E => dispatch!(self.isa, |simd| task.run::<_, E>(simd, &scaled)))
+            self.run_task(task, &scaled)
         };
         let finish = |task: &Task<'_>, mixed: Mixed| {
             for (row, (sums, softmax)) in mixed.sums.chunks_exact(shape.head_dim).zip(mixed.softmaxes).enumerate() {

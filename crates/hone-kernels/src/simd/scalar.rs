@@ -1,4 +1,6 @@
 //! Plain Rust: it runs anywhere, and every other instruction set must give its results.
+//!
+//! The longer operations are calls: unrolled into every tile, they took most of the time to build this crate.
 
 use std::array::from_fn;
 
@@ -58,19 +60,19 @@ impl Simd for Scalar {
         *values
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn load_f16(self, values: &[f16; LANES]) -> Floats {
         let mut floats = [0.0; LANES];
         half::slice::HalfFloatSliceExt::convert_to_f32_slice(&values[..], &mut floats);
         floats
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
         values.map(|value| f32::from_bits(u32::from(value.to_bits()) << 16))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn load_i8(self, values: &[i8; LANES]) -> Floats {
         values.map(f32::from)
     }
@@ -100,7 +102,7 @@ impl Simd for Scalar {
         from_fn(|i| a[i] / b[i])
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
         fused(a, b, c)
     }
@@ -120,12 +122,12 @@ impl Simd for Scalar {
         a.map(f32::abs)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn round(self, a: Floats) -> Floats {
         a.map(f32::round_ties_even)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn power_of_two(self, n: Floats) -> Floats {
         n.map(|n| f32::from_bits(((n as i32 + 127) as u32) << 23))
     }
@@ -145,7 +147,7 @@ impl Simd for Scalar {
         fold_by_halving(a, larger)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn to_bytes(self, first: Floats, second: Floats) -> [i8; 2 * LANES] {
         bytemuck::cast([first.map(|v| v as i8), second.map(|v| v as i8)])
     }
@@ -160,7 +162,7 @@ impl Simd for Scalar {
         bytemuck::cast(bytes)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn move_bits(self, bytes: Quads, from: usize, to: usize, count: usize) -> Quads {
         bytes.map(|byte| byte >> from << to & bit_mask(to, count))
     }
@@ -170,7 +172,7 @@ impl Simd for Scalar {
         from_fn(|i| a[i] | b[i])
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn look_up(self, table: &[i8; 16], nibbles: Quads) -> Quads {
         nibbles.map(|nibble| table[usize::from(nibble & 15)] as u8)
     }
@@ -180,7 +182,7 @@ impl Simd for Scalar {
         [offset; LANES]
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn add_unsigned_products(self, mut sums: Self::Sums, weights: Quads, activations: &[i8; 4]) -> Self::Sums {
         for row in 0..LANES {
             for i in 0..4 {
@@ -200,7 +202,7 @@ impl Simd for Scalar {
         self.add_unsigned_products(sums, levels, &x.quads[quad])
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn finish_signed_sums(self, sums: Self::Sums) -> Floats {
         sums.map(|sum| sum as f32)
     }

@@ -113,7 +113,12 @@ fn bad_inputs_and_idle_options_are_refused_before_anything_is_written() {
 
 #[test]
 fn a_killed_job_resumes_to_the_same_file() {
-    let scratch = Scratch::new();
+    // Gemma 4 carries more than a hidden state from block to block.
+    ["smol", "gemma4"].into_iter().for_each(kill_and_resume);
+}
+
+fn kill_and_resume(name: &str) {
+    let scratch = Scratch::with(&TinyModel::named(name));
     scratch.write("text.txt", prose(30_000, 1));
     scratch.run(&format!("{JOB} -o whole.gguf"));
     let job = format!("{JOB} -o out.gguf --threads 1");

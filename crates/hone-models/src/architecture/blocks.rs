@@ -6,6 +6,8 @@ use super::settings::{Experts, Layer};
 use super::{Keys, Norms, Settings};
 use crate::{Result, Tensors};
 
+const LAYER_TABLE: &str = "per_layer_token_embd.weight";
+
 pub(super) struct Blocks<'a> {
     pub graph: GraphBuilder,
     pub settings: &'a Settings,
@@ -165,8 +167,9 @@ impl Blocks<'_> {
         if len == 0 {
             return Ok(Vec::new());
         }
-        let table = self
-            .weight("per_layer_token_embd.weight", Shape::Mapped { rows: self.vocabulary()?, columns: blocks * len })?;
+        // It may keep rows of padding that the embedding has lost.
+        let rows = self.tensors.get(LAYER_TABLE)?.rows().max(self.vocabulary()?);
+        let table = self.weight(LAYER_TABLE, Shape::Mapped { rows, columns: blocks * len })?;
         let own = self.graph.embed(table, hone_graph::Index::Token, hone_graph::Space::Tokens);
         let own = self.graph.scale(own, (len as f32).sqrt());
         let projected = self.linear(x, "per_layer_model_proj", blocks * len)?;
