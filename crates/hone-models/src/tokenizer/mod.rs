@@ -7,7 +7,9 @@ mod splitting;
 mod stream;
 mod to_gguf;
 
-use tokenizers::{DecoderWrapper, Model};
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
+use tokenizers::{DecoderWrapper, Model, ModelWrapper, PreTokenizerWrapper};
 
 pub use self::marked::Marked;
 pub use self::stream::TextStream;
@@ -63,6 +65,13 @@ impl Tokenizer {
             json.parse().map_err(|error| Error::Invalid(format!("tokenizer.json cannot be read: {error}")))?;
         // These are left over from training in some files, and would cut or pad prompts without a word.
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
+        // T5 and XLM-R were trained without blanks at a text's ends, but some of their files keep them.
+        if let (ModelWrapper::Unigram(_), Some(marks @ PreTokenizerWrapper::Metaspace(_))) =
+            (inner.get_model(), inner.get_pre_tokenizer())
+        {
+            let steps = Sequence::new(vec![WhitespaceSplit.into(), marks.clone()]);
+            inner.with_pre_tokenizer(Some(steps));
+        }
         let spelling = inner.get_decoder().map_or(Some(Spelling::Words), spelling_of).ok_or_else(|| {
             Error::Unsupported("a tokenizer that is neither byte-level, WordPiece nor SentencePiece-style".into())
         })?;
