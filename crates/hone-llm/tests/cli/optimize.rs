@@ -119,7 +119,7 @@ fn a_killed_job_resumes_to_the_same_file() {
 
 fn kill_and_resume(name: &str) {
     let scratch = Scratch::with(&TinyModel::named(name));
-    scratch.write("text.txt", prose(30_000, 1));
+    scratch.write("text.txt", prose(4000, 1));
     scratch.run(&format!("{JOB} -o whole.gguf"));
     let job = format!("{JOB} -o out.gguf --threads 1");
     // The scalar kernels give the same bits slowly, which leaves time to strike between two blocks.
