@@ -46,7 +46,11 @@ pub fn read_text_rows(path: &Path, field: Option<&str>) -> Result<Vec<TextRow>, 
         }
         _ => Ok(lines().map(|(place, line)| TextRow { place, text: line.to_owned() }).collect()),
     };
-    let rows = rows.and_then(|rows| if rows.is_empty() { Err("it has no texts".into()) } else { Ok(rows) });
+    let rows = rows.and_then(|rows| match rows.iter().find(|row| row.text.trim().is_empty()) {
+        Some(row) => Err(format!("{} has an empty text", row.place)),
+        None if rows.is_empty() => Err("it has no texts".into()),
+        None => Ok(rows),
+    });
     rows.map_err(|problem| Error::content(path, problem))
 }
 
@@ -81,7 +85,7 @@ fn json_row(place: String, row: &Json, wanted: &str) -> Result<TextRow, String> 
     }
 }
 
-/// The header is the first row, under any of `separators`, that has the wanted column.
+/// The header is the first row, under any of `separators`, that has the wanted column and only titles above it.
 fn table(text: &str, separators: &[u8], wanted: &str) -> Rows {
     let records = |separator: u8| {
         // In a TSV file a quote is as likely to be text as not, unless a spreadsheet wrote it.
@@ -99,10 +103,18 @@ fn table(text: &str, separators: &[u8], wanted: &str) -> Rows {
             .into_records()
     };
     let header = separators.iter().find_map(|&separator| {
-        let mut start = records(separator).take(MAX_HEADER_ROW).flatten().enumerate();
-        start.find_map(|(row, names)| {
-            Some((separator, row, names.iter().position(|name| is_named(name, wanted))?, names.len()))
-        })
+        let start: Vec<_> = records(separator).take(MAX_HEADER_ROW).flatten().collect();
+        let find = |(row, names): (usize, &csv::StringRecord)| {
+            Some((row, names.iter().position(|name| is_named(name, wanted))?))
+        };
+        let (row, column) = start.iter().enumerate().find_map(find)?;
+        let filled = |record: &csv::StringRecord| record.iter().filter(|cell| !cell.trim().is_empty()).count();
+        // Over a single column, only a blank line tells a title from the real header.
+        let at = start[row].position().map_or(0, |at| at.byte() as usize);
+        let name_at = text.len() - text[at..].trim_start().len();
+        let is_set_off = text[text[..name_at].trim_end().len()..name_at].matches('\n').count() > 1;
+        let has_only_titles = is_set_off || start[..row].iter().all(|above| filled(above) < filled(&start[row]));
+        has_only_titles.then(|| (separator, row, column, start[row].len()))
     });
     let Some((separator, header_row, column, width)) = header else {
         let first = separators
@@ -111,12 +123,17 @@ fn table(text: &str, separators: &[u8], wanted: &str) -> Rows {
             .max_by_key(csv::StringRecord::len);
         return Err(lacks("its header", wanted, first.unwrap_or_default().iter()));
     };
-    let (mut rows, mut last_start) = (Vec::new(), 0);
+    let mut rows = Vec::new();
     for record in records(separator).skip(header_row + 1) {
         let record = record.map_err(|error| error.to_string())?;
         let (line, start) = record.position().map_or((0, 0), |at| (at.line() as usize, at.byte() as usize));
         let place = format!("line {}", line + text[start..].bytes().take_while(|&byte| byte == b'\n').count());
-        last_start = start;
+        // An open quote takes the rows up to the next quote as one cell.
+        if record.iter().any(|cell| cell.trim_end().contains('\n'))
+            && !closes_its_quotes(text[start..].trim_start_matches(['\r', '\n']), separator)
+        {
+            return Err(format!("{place} opens a quote that is never closed"));
+        }
         match record.get(column) {
             _ if record.iter().all(|cell| cell.trim().is_empty()) => {}
             _ if record.iter().skip(width).any(|cell| !cell.is_empty()) => {
@@ -128,12 +145,27 @@ fn table(text: &str, separators: &[u8], wanted: &str) -> Rows {
             None => return Err(format!("{place} ends before its {wanted:?}")),
         }
     }
-    // An open quote takes the rest of the file as one cell.
-    match rows
-        .last()
-        .filter(|_| text[last_start..].trim().contains('\n') && text[last_start..].matches('"').count() % 2 == 1)
-    {
-        Some(row) => Err(format!("{} opens a quote that is never closed", row.place)),
-        None => Ok(rows),
+    Ok(rows)
+}
+
+/// Whether each quoted cell of the row that `text` starts with ends in a quote.
+fn closes_its_quotes(text: &str, separator: u8) -> bool {
+    let (mut bytes, mut starts_cell) = (text.bytes().peekable(), true);
+    while let Some(byte) = bytes.next().filter(|&byte| byte != b'\n') {
+        if byte == b'"' && starts_cell {
+            loop {
+                if !bytes.any(|byte| byte == b'"') {
+                    return false;
+                }
+                if bytes.next_if_eq(&b'"').is_none() {
+                    break;
+                }
+            }
+            if bytes.peek().is_some_and(|next| ![separator, b'\r', b'\n'].contains(next)) {
+                return false;
+            }
+        }
+        starts_cell = byte == separator;
     }
+    true
 }

@@ -98,3 +98,24 @@ fn a_job_too_large_for_the_machine_is_refused_with_both_sizes() {
     assert!(matches!(machine::require_memory("it", u64::MAX, ""), Err(Error::Memory { .. })));
     assert!(machine::require_memory("it", 1, "").is_ok() && machine::require_disk_space(Path::new("."), 1).is_ok());
 }
+
+#[test]
+fn no_row_of_a_table_is_lost_to_a_false_header_or_an_open_quote() {
+    let folder = tempfile::tempdir().unwrap();
+    let read = |contents: &str| {
+        std::fs::write(folder.path().join("rows.csv"), contents).unwrap();
+        let rows = hone_io::read_text_rows(&folder.path().join("rows.csv"), None).map_err(|error| error.to_string())?;
+        Ok::<Vec<_>, String>(rows.into_iter().map(|row| row.text).collect())
+    };
+    assert_eq!(read("A title\r\n\r\ntext\r\na\r\n").unwrap(), ["a"]);
+    assert_eq!(read("A title,\nid,text\n5\" nail,\"a\n\"\"b\"\"\"\n2,c").unwrap(), ["a\n\"b\"", "c"]);
+    for (contents, cause) in [
+        ("id,sentence\n1,foo\n2,text\n3,bar\n", "has no \"text\""),
+        ("sentence\nfoo\ntext\nbar\n", "has no \"text\""),
+        ("id,text\n1,\"abc\n2,def\n3,\"x y\"\n4,z\n", "line 2 opens a quote"),
+        ("id,text\n1,a\n2,\"def\n3,z\n", "line 3 opens a quote"),
+        ("text,label\na,1\n,2\n", "line 3 has an empty text"),
+    ] {
+        assert!(read(contents).unwrap_err().contains(cause), "{contents:?}");
+    }
+}

@@ -103,7 +103,7 @@ pub struct ConstraintArgs {
     #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
     regex: Option<String>,
     /// The reply is one of these texts; give it once for each
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     choice: Vec<String>,
     /// The reply follows the Lark grammar in this file
     #[arg(long, value_name = "FILE")]

@@ -108,7 +108,8 @@ impl Embedding {
             .find(|(known, _)| Some(*known as usize) == code)
             .map_or(plain.pooling, |(_, pooling)| *pooling);
         let dense = tensors.by_name.keys().find(|name| name.starts_with("dense_"));
-        Ok(Self { unsupported: dense.map(|name| format!("the tensor {name:?}, in a GGUF file,")), ..plain })
+        let ranks = (code > Some(3)).then(|| "the pooling_type of a reranker, in a GGUF file,".to_owned());
+        Ok(Self { unsupported: dense.map(|name| format!("the tensor {name:?}, in a GGUF file,")).or(ranks), ..plain })
     }
 
     /// Reads a folder's `modules.json` and what it names, and records that for a GGUF copy.

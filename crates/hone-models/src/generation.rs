@@ -14,17 +14,23 @@ const NUMBERS: [(&str, &str); 5] = [
 ];
 const TOP_K_KEY: &str = "general.sampling.top_k";
 const BEAMS_KEY: &str = "hone.sampling.beams";
-const UNAPPLIED: [&str; 11] = [
+const UNAPPLIED: [&str; 17] = [
     "bad_words_ids",
     "begin_suppress_tokens",
+    "early_stopping",
     "epsilon_cutoff",
     "eta_cutoff",
     "forced_bos_token_id",
+    "forced_eos_token_id",
+    "frequency_penalty",
+    "max_new_tokens",
     "min_length",
     "min_new_tokens",
     "no_repeat_ngram_size",
     "penalty_alpha",
+    "presence_penalty",
     "sequence_bias",
+    "stop_strings",
     "suppress_tokens",
 ];
 
@@ -43,8 +49,10 @@ pub struct Generation {
 impl Generation {
     /// These settings, with the gaps filled from `other`.
     pub fn or(&self, other: &Self) -> Self {
+        // Whoever gives a top-p wants sampling, even from a model that is greedy by default.
+        let other_temperature = other.temperature.filter(|&value| value != 0.0 || self.sampling_option().is_none());
         Self {
-            temperature: self.temperature.or(other.temperature),
+            temperature: self.temperature.or(other_temperature),
             top_k: self.top_k.or(other.top_k),
             top_p: self.top_p.or(other.top_p),
             min_p: self.min_p.or(other.min_p),

@@ -238,6 +238,8 @@ fn unsupported_and_inconsistent_configs_are_refused_by_name() {
     }
     for (name, key, value, cause) in [
         ("gemma3", "attn_logit_softcapping", json!(50), "attn_logit_softcapping"),
+        ("gpt2", "is_causal", json!(false), "is_causal"),
+        ("lfm2", "hidden_act", json!("gelu"), "hidden_act"),
         ("gemma3", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
         ("gemma4", "per_layer_config", json!({"1": {"intermediate_size": 8}}), "per_layer_config"),
         ("gemma4_moe", "attention_k_eq_v", json!(false), "attn_v.weight is missing"),

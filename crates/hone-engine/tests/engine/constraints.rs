@@ -92,6 +92,10 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (schema(json!({"type": "integer", "minimum": 3, "maximum": 2})), "minimum"),
         (schema(json!({"type": "object", "minProperties": 2})), "minProperties"),
         (schema(json!({"enum": [[1e100]]})), "enum"),
+        (schema(json!({"type": "integer", "minimum": 9007199254740993u64})), "minimum"),
+        (schema(json!({"type": "integer", "divisibleBy": 7})), "divisibleBy"),
+        (schema(json!({"type": "string", "pattern": "^[[:alpha:]]$"})), "pattern"),
+        (schema(json!({"name": "x", "schema": {"type": "boolean"}})), "wrapper"),
         (schema(json!([1])), "must be an object"),
         (Constraint::Regex("a(".into()), "regex"),
         (Constraint::Choice(Vec::new()), "empty"),
@@ -99,5 +103,18 @@ fn what_cannot_be_enforced_is_refused_by_name() {
     ] {
         let error = grammars.compile(&constraint).unwrap_err().to_string();
         assert!(error.contains(cause), "{error:?} does not name {cause}");
+    }
+}
+
+#[test]
+fn an_exclusive_bound_is_never_reached() {
+    for (low, high) in [(0.0, 0.5), (0.0, 0.001), (1.0, 1.5), (-0.5, 0.0), (-3.0, -2.0), (0.25, 0.5), (0.0, 1e19)] {
+        let current = json!({"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high});
+        let older = json!({"type": "number", "minimum": low, "maximum": high, "exclusiveMinimum": true, "exclusiveMaximum": true});
+        for schema in [current, older] {
+            let found = texts(&TinyModel::named("smol"), Constraint::JsonSchema(schema), None);
+            let is_inside = |text: &String| text.parse::<f64>().is_ok_and(|number| low < number && number < high);
+            assert!(found.len() > 4 && found.iter().all(is_inside), "{low} {high} {found:?}");
+        }
     }
 }

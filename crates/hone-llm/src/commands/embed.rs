@@ -57,7 +57,8 @@ struct Output {
 
 impl Output {
     fn create(path: &Path, [rows, width]: [usize; 2]) -> Result<Self> {
-        let (mut file, is_numpy) = (AtomicFile::create(path)?, path.extension().is_some_and(|ending| ending == "npy"));
+        let (mut file, is_numpy) =
+            (AtomicFile::create(path)?, path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("npy")));
         if is_numpy {
             // Version 1.0, with a header that fills 128 bytes.
             let header = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {width}), }}");

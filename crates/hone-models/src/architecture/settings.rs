@@ -8,7 +8,8 @@ use crate::{Error, Result, Tensors};
 
 const MAX_HEAD_DIM: usize = 4096;
 /// Settings that would change the result, and that no supported architecture has.
-const UNSUPPORTED: [&str; 10] = [
+const UNSUPPORTED: [&str; 11] = [
+    "attn_logit_softcapping",
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
     "attention.temperature_scale",

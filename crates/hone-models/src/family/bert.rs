@@ -154,7 +154,8 @@ fn modern_bert(mapping: &mut Mapping<'_>) -> Result<()> {
     config.one_of("classifier_pooling", &["cls", "mean"])?;
 
     let period = mapping.count("global_attn_every_n_layers")? as usize;
-    mapping.copy(&[("local_attention", "attention.sliding_window")])?;
+    let whole_window = config.count("sliding_window")?.map(|half| half.saturating_mul(2));
+    mapping.set("attention.sliding_window", whole_window.unwrap_or(mapping.count("local_attention")?));
     mapping.set(
         "attention.sliding_window_pattern",
         mapping.layers_of_kind("sliding_attention", |block| !block.is_multiple_of(period))?,

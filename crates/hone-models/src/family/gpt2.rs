@@ -32,6 +32,7 @@ pub(super) const GPT2: Family = Family {
 
 fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
     mapping.config.refuse(&["scale_attn_by_inverse_layer_idx", "add_cross_attention"])?;
+    mapping.require_causal()?;
     mapping.copy(&[
         ("n_layer", "block_count"),
         ("n_positions", "context_length"),

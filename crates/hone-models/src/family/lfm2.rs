@@ -38,7 +38,8 @@ pub(super) const LFM2: Family = Family {
 fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
     let config = mapping.config;
     mapping.decoder(llama::SILU)?;
-    config.refuse(&["conv_bias", "sliding_window"])?;
+    config.refuse(&["conv_bias", "sliding_window", "rms_norm_eps"])?;
+    config.one_of("hidden_act", &["silu"])?;
     mapping.is_tied = config.flag("tie_embedding")?.unwrap_or(mapping.is_tied);
     mapping.copy(&[("conv_L_cache", "shortconv.l_cache")])?;
 

@@ -78,9 +78,7 @@ impl<'a> Mapping<'a> {
     pub(super) fn decoder(&mut self, activation: (&str, &str)) -> Result<()> {
         self.sizes()?;
         self.config.refuse(&["rope_interleaved", "attn_logit_softcapping"])?;
-        if self.config.flag("is_causal")? == Some(false) {
-            return Err(unsupported_option("is_causal = false"));
-        }
+        self.require_causal()?;
         self.activation(activation)?;
         let (heads, head_dim) = (self.count("num_attention_heads")?, self.head_dim()?);
         self.set("attention.head_count_kv", self.config.count("num_key_value_heads")?.unwrap_or(heads));
@@ -89,9 +87,18 @@ impl<'a> Mapping<'a> {
         }
         self.biases_if("attention_bias", &ATTENTION_LINEARS)?;
         self.epsilon(
-            if self.config.get("norm_eps").is_some() { "norm_eps" } else { "rms_norm_eps" },
+            // Only LFM2 has no default for the usual key.
+            if self.config.get("rms_norm_eps").is_some() { "rms_norm_eps" } else { "norm_eps" },
             "layer_norm_rms_epsilon",
         )
+    }
+
+    pub(super) fn require_causal(&self) -> Result<()> {
+        if self.config.flag("is_causal")? == Some(false) {
+            Err(unsupported_option("is_causal = false"))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn head_size(&mut self, suffix: &str, size: u32) {

@@ -118,7 +118,8 @@ impl<'a> Mapping<'a> {
     fn llama3(&mut self, parameters: Config<'_>, base: f32, dims: u32) -> Result<()> {
         let setting = |key| parameters.required(key, Config::positive);
         let (factor, low, high) = (setting("factor")?, setting("low_freq_factor")?, setting("high_freq_factor")?);
-        let trained_context = setting("original_max_position_embeddings")?;
+        let key = "original_max_position_embeddings";
+        let trained_context = self.config.positive(key)?.map_or_else(|| setting(key), Ok)?;
         let divisors = plain_frequencies(base, dims as usize).map(|frequency| {
             let turns = trained_context * frequency / TAU;
             let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };

@@ -77,11 +77,9 @@ fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
     mapping.head_size("", mapping.count("d_kv")?);
     mapping.set("attention.scale", 1f32);
     let feed_forward = config.required("feed_forward_proj", Config::text)?;
-    mapping.set("feed_forward_gated", feed_forward.starts_with("gated-"));
-    mapping.set(
-        "hidden_activation",
-        if feed_forward == "gated-gelu" { "gelu_new" } else { feed_forward.trim_start_matches("gated-") },
-    );
+    mapping.set("feed_forward_gated", config.flag("is_gated_act")?.unwrap_or(feed_forward.starts_with("gated-")));
+    let implied = if feed_forward == "gated-gelu" { "gelu_new" } else { feed_forward.trim_start_matches("gated-") };
+    mapping.set("hidden_activation", config.text("dense_act_fn")?.unwrap_or(implied));
     if config.flag("scale_decoder_outputs")?.unwrap_or(mapping.is_tied) {
         mapping.set("output_scale", 1.0 / (mapping.count("d_model")? as f32).sqrt());
     }
