@@ -20,6 +20,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from live_server import running
+
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "seed": 1}
 CODE = '''def summarize(orders, tax_rate):
@@ -54,15 +56,8 @@ class Stream(NamedTuple):
 
 @contextmanager
 def server(args: argparse.Namespace, *options: str) -> Iterator[str]:
-    command = [args.hone, "serve", args.gguf, "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            lines = (line for line in process.stderr if line.startswith(("Serving", "error")))
-            line = next(lines)
-            yield line.split()[3] if line.startswith("Serving") else sys.exit(line)
-        finally:
-            process.kill()
+    with running(args.hone, args.gguf, *options) as live:
+        yield f"{live.url}/v1"
 
 
 def stream(url: str, **fields: Any) -> Stream:

@@ -2,10 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+from live_server import running
 
 ROOT = Path(__file__).resolve().parent.parent
 HONE = os.environ.get("HONE", str(ROOT / "target/release/hone"))
@@ -38,6 +43,34 @@ def tiny_models(scratch):
     command = ["cargo", "run", "--quiet", "--release", "--example", "tiny_models", scratch]
     subprocess.run(command, cwd=ROOT, check=True)
     return scratch
+
+
+@pytest.fixture(scope="session")
+def serve():
+    return partial(running, HONE)
+
+
+@pytest.fixture(scope="session")
+def endless(tiny_models):
+    """A tiny model whose replies can take minutes."""
+    return edited_copy(
+        tiny_models, "endless", "config.json", lambda config: config.update(max_position_embeddings=400_000)
+    )
+
+
+def edited_copy(tiny_models, name, file, edit):
+    folder = shutil.copytree(tiny_models / "smol", tiny_models / name)
+    contents = json.loads((folder / file).read_text())
+    edit(contents)
+    (folder / file).write_text(json.dumps(contents))
+    return folder
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @pytest.fixture(scope="session")

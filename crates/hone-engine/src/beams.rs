@@ -91,7 +91,7 @@ impl Sequence {
         let (width, len, mut going) = (search.width(), search.beams[0].tokens.len() + 1, Vec::new());
         for (rank, (logprob, parent, id)) in candidates.into_iter().take(search.candidates(codec)).enumerate() {
             let mut steerer = search.beams[parent].steerer.clone();
-            let stops = steerer.accept(id)? || self.voices[0].is_stop_token(id, codec);
+            let stops = steerer.accept(id)? || self.voices[0].is_stop_token(id);
             match stops.then_some(Finish::Stop).or((len == self.end).then_some(Finish::Length)) {
                 Some(finish) if rank < width => {
                     let tokens = [&search.beams[parent].tokens[self.prompt_len..], &[id]].concat();

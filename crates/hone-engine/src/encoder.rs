@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hone_graph::{Batch, Device, KvType, PAGE_TOKENS};
 use hone_io::machine;
-use hone_models::{Checkpoint, Codec, Embedding, Labels, Marked, Task};
+use hone_models::{Checkpoint, Codec, Labels, Marked, Task};
 
 use crate::{Error, LoadOptions, Model, RequestError, Result};
 
@@ -14,33 +14,39 @@ const BATCH_TOKENS: usize = 256;
 
 pub struct Encoder {
     model: Model,
-    codec: Arc<Codec>,
     task: Task,
-    embedding: Embedding,
+    normalizes: bool,
+    pub reader: TextReader,
+}
+
+/// Turns texts into an encoder's tokens, on any thread.
+#[derive(Clone)]
+pub struct TextReader {
+    codec: Arc<Codec>,
+    lowercases: bool,
     vocabulary: usize,
+    /// A model with one type of token takes both texts of a pair as that.
+    last_type: u32,
     /// The most tokens in a text, its marks included.
     pub most_tokens: usize,
 }
 
-impl Encoder {
-    /// A model that generates text must first be made an embedder.
-    pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>) -> Result<Self> {
-        checkpoint.require(&[Task::Embed, Task::ClassifyText, Task::ClassifyTokens], "classify them")?;
-        let model = Model::load(checkpoint, device, LoadOptions { kv_type: KvType::F32, ..LoadOptions::default() })?;
-        let most_tokens = checkpoint.embedding.most_tokens.unwrap_or(usize::MAX).min(checkpoint.context);
-        let (codec, embedding) = (Arc::clone(&checkpoint.codec), checkpoint.embedding.clone());
-        Ok(Self { model, codec, task: checkpoint.task, embedding, vocabulary: checkpoint.vocabulary(), most_tokens })
-    }
-
+impl TextReader {
     /// The tokens of a text or a pair. Unless `truncates`, one that is too long is refused.
     pub fn tokenize(&self, text: &str, second: Option<&str>, truncates: bool) -> Result<Marked> {
-        let lowered = self.embedding.lowercases.then(|| text.to_lowercase());
+        let lowered = self.lowercases.then(|| text.to_lowercase());
         let mut marked =
             self.codec.encode_whole(lowered.as_deref().unwrap_or(text), second, self.most_tokens, truncates)?;
-        // A model with one type of token takes both texts of a pair as that.
-        let types = self.model.plan().graph.weights.iter().find(|weight| weight.name == "token_types.weight");
-        let last_type = types.map_or(0, |table| table.shape.rows() as u32 - 1);
-        marked.types.iter_mut().for_each(|kind| *kind = last_type.min(*kind));
+        marked.types.iter_mut().for_each(|kind| *kind = self.last_type.min(*kind));
+        self.checked(marked)
+    }
+
+    /// Tokens that are read as they are, with no marks added.
+    pub fn take_ids(&self, ids: Vec<u32>) -> Result<Marked> {
+        self.checked(Marked { types: vec![0; ids.len()], places: vec![None; ids.len()], ids, lost: 0 })
+    }
+
+    fn checked(&self, marked: Marked) -> Result<Marked> {
         match marked.ids.iter().find(|&&id| id as usize >= self.vocabulary) {
             Some(&id) => Err(RequestError::UnknownToken { id, vocabulary: self.vocabulary }.into()),
             None if marked.ids.is_empty() => Err(RequestError::EmptyPrompt.into()),
@@ -51,6 +57,28 @@ impl Encoder {
             .into()),
             None => Ok(marked),
         }
+    }
+}
+
+impl Encoder {
+    /// A model that generates text must first be made an embedder.
+    pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>) -> Result<Self> {
+        checkpoint.require(&[Task::Embed, Task::ClassifyText, Task::ClassifyTokens], "classify them")?;
+        let model = Model::load(checkpoint, device, LoadOptions { kv_type: KvType::F32, ..LoadOptions::default() })?;
+        let types = checkpoint.graph.weights.iter().find(|weight| weight.name == "token_types.weight");
+        let reader = TextReader {
+            codec: Arc::clone(&checkpoint.codec),
+            lowercases: checkpoint.embedding.lowercases,
+            vocabulary: checkpoint.vocabulary(),
+            last_type: types.map_or(0, |table| table.shape.rows() as u32 - 1),
+            most_tokens: checkpoint.embedding.most_tokens.unwrap_or(usize::MAX).min(checkpoint.context),
+        };
+        Ok(Self { model, task: checkpoint.task, normalizes: checkpoint.embedding.normalizes, reader })
+    }
+
+    /// See [`TextReader::tokenize`].
+    pub fn tokenize(&self, text: &str, second: Option<&str>, truncates: bool) -> Result<Marked> {
+        self.reader.tokenize(text, second, truncates)
     }
 
     /// The width of a vector, or the number of labels.
@@ -98,11 +126,8 @@ impl Encoder {
         let result = |text: &Marked| {
             let own =
                 rest.split_off(..width * if by_token { text.ids.len() } else { 1 }).expect("there is a row for each");
-            let length = if self.task == Task::Embed && self.embedding.normalizes {
-                dot(own, own).sqrt().max(1e-12)
-            } else {
-                1.0
-            };
+            let length =
+                if self.task == Task::Embed && self.normalizes { dot(own, own).sqrt().max(1e-12) } else { 1.0 };
             own.iter().map(|value| value / length as f32).collect()
         };
         Ok(texts.iter().map(result).collect())
@@ -126,6 +151,20 @@ pub struct Entity {
     /// The mean over its words.
     pub score: f32,
     pub bytes: Range<usize>,
+}
+
+impl Entity {
+    /// Its words in the `text` that it was found in.
+    pub fn words<'a>(&self, text: &'a str) -> &'a str {
+        text[self.bytes.clone()].trim()
+    }
+
+    /// With its place in characters.
+    pub fn to_json(&self, text: &str) -> serde_json::Value {
+        let start = text[..self.bytes.end - text[self.bytes.clone()].trim_start().len()].chars().count();
+        let (words, Self { label, score, .. }) = (self.words(text), self);
+        serde_json::json!({"label": label, "score": score, "text": words, "start": start, "end": start + words.chars().count()})
+    }
 }
 
 /// A word has the label of its first token, which is how such models are trained. Words labelled `O` are left out.

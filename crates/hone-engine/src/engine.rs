@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use hone_graph::{Device, Plan};
 use hone_models::{Checkpoint, Codec, Generation, Task};
@@ -80,6 +80,17 @@ impl EngineOptions {
     }
 }
 
+/// What an engine is doing, as of its last step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    pub running: usize,
+    pub waiting: usize,
+    /// Those kept only for their prefix do not count.
+    pub pages_in_use: usize,
+    /// Since it started.
+    pub preemptions: usize,
+}
+
 /// The thread sleeps while there is no work, and ends once this is dropped and its requests are done.
 pub struct Engine {
     submissions: mpsc::Sender<Submission>,
@@ -89,6 +100,7 @@ pub struct Engine {
     limits: Limits,
     memory: MemoryPlan,
     queued_bytes: Arc<AtomicUsize>,
+    activity: Arc<Mutex<Activity>>,
 }
 
 impl Engine {
@@ -114,8 +126,10 @@ impl Engine {
         let speculation =
             Speculation { lookup: options.lookup, draft, most_guesses: options.most_guesses, backs_off: true };
         let scheduler = Scheduler::new(model, Arc::clone(&checkpoint.codec), limits, speculation);
-        let (submissions, received) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("hone-engine".into()).spawn(move || work(scheduler, received));
+        let ((submissions, received), activity) = (mpsc::channel(), Arc::default());
+        let shown = Arc::clone(&activity);
+        let thread =
+            std::thread::Builder::new().name("hone-engine".into()).spawn(move || work(scheduler, received, &shown));
         thread.map_err(|error| Error::Engine(format!("its thread could not start: {error}")))?;
         let (generation, grammars) =
             (checkpoint.generation, Grammars::new(Arc::clone(&checkpoint.codec), limits.vocabulary));
@@ -127,6 +141,7 @@ impl Engine {
             limits,
             memory,
             queued_bytes: Arc::default(),
+            activity,
         })
     }
 
@@ -149,6 +164,10 @@ impl Engine {
 
     pub fn memory(&self) -> MemoryPlan {
         self.memory
+    }
+
+    pub fn activity(&self) -> Activity {
+        *self.activity.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Refuses the request at once, or queues it.
@@ -183,6 +202,14 @@ impl<L: Listener> Listener for Queued<L> {
         self.listener.send(event);
     }
 
+    fn note_start(&mut self) {
+        self.listener.note_start();
+    }
+
+    fn note_stop_string(&mut self, stop: &str) {
+        self.listener.note_stop_string(stop);
+    }
+
     fn is_gone(&self) -> bool {
         self.listener.is_gone()
     }
@@ -194,12 +221,20 @@ impl<L> Drop for Queued<L> {
     }
 }
 
-fn work(mut scheduler: Scheduler, received: mpsc::Receiver<Submission>) {
+fn work(mut scheduler: Scheduler, received: mpsc::Receiver<Submission>, activity: &Mutex<Activity>) {
+    let show = |scheduler: &Scheduler| {
+        *activity.lock().unwrap_or_else(PoisonError::into_inner) = Activity {
+            running: scheduler.running(),
+            waiting: scheduler.waiting(),
+            pages_in_use: scheduler.pages_in_use(),
+            preemptions: scheduler.preemptions(),
+        };
+    };
     while let Ok((request, listeners)) = received.recv() {
         scheduler.enqueue(request, listeners);
         while !scheduler.is_idle() {
             received.try_iter().for_each(|(request, listeners)| scheduler.enqueue(request, listeners));
-            if catch_unwind(AssertUnwindSafe(|| scheduler.step())).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| scheduler.step_observed(show))).is_err() {
                 scheduler.fail_running(&Error::Engine("a step panicked, which is a bug in hone".into()));
             }
         }

@@ -21,14 +21,14 @@ mod voice;
 
 use hone_io::bytes_text;
 
-pub use constraint::{Constraint, Grammar, Grammars};
-pub use encoder::{Encoder, Entity, cosine, entities};
-pub use engine::{Engine, EngineOptions};
+pub use constraint::{CallRule, Constraint, Grammar, Grammars};
+pub use encoder::{Encoder, Entity, TextReader, cosine, entities};
+pub use engine::{Activity, Engine, EngineOptions};
 pub use layerwise::{Layerwise, Window};
 pub use limits::Limits;
 pub use memory::MemoryPlan;
 pub use model::{LoadOptions, Model};
-pub use request::{Beams, Event, Finish, Listener, Penalties, Request, RequestError, Savings};
+pub use request::{Beams, Event, Finish, Listener, Penalties, Request, RequestError, Savings, ThinkingBudget};
 pub use scheduler::Scheduler;
 pub use speculation::{DraftModel, Speculation};
 

@@ -116,6 +116,9 @@ impl Limits {
             _ if request.logit_bias.iter().any(|&(id, _)| id as usize >= vocabulary) => {
                 refuse("logit_bias", format!("for token ids below {vocabulary}"))
             }
+            _ if request.stop_tokens.iter().any(|&id| id as usize >= vocabulary) => {
+                refuse("stop_token_ids", format!("token ids below {vocabulary}"))
+            }
             _ if self.has_source && request.prompt_logprobs.is_some() => {
                 refuse("prompt_logprobs", "left out for an encoder-decoder, which does not predict its prompt".into())
             }

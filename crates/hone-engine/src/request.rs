@@ -31,10 +31,24 @@ pub struct Request {
     pub prompt_logprobs: Option<usize>,
     /// Generation ends before the first of these strings.
     pub stop: Vec<String>,
+    /// These end it too, beside the model's own stop tokens.
+    pub stop_tokens: Vec<u32>,
+    /// Control tokens whose names are written into the reply. Others add no text.
+    pub spelt_out: Vec<u32>,
+    pub thinking_budget: Option<ThinkingBudget>,
     /// Whether to go on past the model's stop tokens.
     pub ignore_eos: bool,
     /// Whether the reply is a text of its own, as in chat, and not the prompt's continuation.
     pub is_new_text: bool,
+}
+
+/// Ends a model's thinking for it, with `closing`, after so many `tokens`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThinkingBudget {
+    pub tokens: usize,
+    /// `None` if the prompt has begun the thinking.
+    pub opening: Option<u32>,
+    pub closing: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,8 +82,11 @@ impl Request {
     pub fn new(prompt: Vec<u32>, sampling: Sampling) -> Self {
         let (max_tokens, logit_bias, grammar, beams, logprobs, prompt_logprobs, stop, ignore_eos, is_new_text) =
             Default::default();
-        let penalties = Penalties::NONE;
+        let (penalties, (stop_tokens, spelt_out, thinking_budget)) = (Penalties::NONE, Default::default());
         Self {
+            stop_tokens,
+            spelt_out,
+            thinking_budget,
             prompt,
             max_tokens,
             sampling,
@@ -125,6 +142,7 @@ impl Request {
                 "at least 1".to_owned(),
             ),
             (stops_fit, "stop", format!("at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_BYTES} bytes")),
+            (self.stop_tokens.len() <= MAX_BIASES, "stop_token_ids", format!("at most {MAX_BIASES} ids")),
             ((1..=Self::MOST_REPLIES).contains(&replies), "n", format!("from 1 to {}", Self::MOST_REPLIES)),
             ((1..=Beams::MOST).contains(&width), "num_beams", format!("from 1 to {}", Beams::MOST)),
             (!is_search || replies <= width, "n", "no more than the number of beams".to_owned()),
@@ -204,6 +222,12 @@ pub enum Event {
 /// Receives one request's events, on the engine's thread. It must not block.
 pub trait Listener: Send {
     fn send(&mut self, event: Event);
+
+    /// When the request leaves the queue, and again whenever it comes back from being preempted.
+    fn note_start(&mut self) {}
+
+    /// Before the last token, if a stop string ends the reply.
+    fn note_stop_string(&mut self, _stop: &str) {}
 
     /// Once true, the request is dropped and its memory freed.
     fn is_gone(&self) -> bool {

@@ -11,6 +11,7 @@ use crate::pages::{PageList, PagePool};
 use crate::sequence::Sequence;
 use crate::speculation::{Decoded, Speculator};
 use crate::step::{self, Logits, Step};
+use crate::voice::Voice;
 use crate::{Error, Limits, Listener, Model, Request, RequestError, Result, Speculation};
 
 /// A request starts when its prompt fits, and takes pages as it grows. When they run out, the newest request gives
@@ -58,6 +59,10 @@ impl Scheduler {
         self.running.len()
     }
 
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Pages that running requests hold. Those kept only for their prefix do not count.
     pub fn pages_in_use(&self) -> usize {
         self.pages.in_use()
@@ -91,10 +96,16 @@ impl Scheduler {
 
     /// Runs one batch. A failure of the device ends the running requests, and the waiting ones go on.
     pub fn step(&mut self) {
+        self.step_observed(|_| {});
+    }
+
+    /// `observe` sees it once the batch is chosen, and again when that is done.
+    pub(crate) fn step_observed(&mut self, mut observe: impl FnMut(&Self)) {
         self.release_ended();
         self.restart_lengthened();
         self.preempt();
         self.admit();
+        observe(self);
         if let Err(error) = self.run_batch() {
             self.fail_running(&error);
         }
@@ -104,6 +115,7 @@ impl Scheduler {
             self.model.clear_cache();
             self.speculator.clear_cache();
         }
+        observe(self);
     }
 
     pub(crate) fn fail_running(&mut self, error: &Error) {
@@ -158,6 +170,7 @@ impl Scheduler {
                 next.release(&mut self.pages);
                 return self.waiting.push_front(next);
             }
+            next.voices.iter_mut().for_each(Voice::note_start);
             self.running.push(next);
         }
     }

@@ -42,7 +42,7 @@ impl Sequence {
             end: request.max_tokens.map_or(limits.longest(&request), |reply| tokens.len() + reply),
             // Each prompt token is taken off as it is computed.
             savings: Savings { cached_tokens: tokens.len(), ..Savings::default() },
-            steerer: Steerer::new(&request, &tokens[source_len..]),
+            steerer: Steerer::new(&request, &tokens[source_len..], limits.vocabulary),
             tokens,
             pages: PageList::default(),
             guesses: Guesses::default(),

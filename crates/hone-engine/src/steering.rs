@@ -1,10 +1,10 @@
-//! What a reply's past does to its next token: penalties, biases and a constraint.
+//! What a reply's past does to its next token: penalties, biases, a constraint and a budget for thinking.
 
 use std::collections::BTreeMap;
 
 use hone_graph::{Nudge, Steering};
 
-use crate::{Grammar, Penalties, Request, Result};
+use crate::{Grammar, Penalties, Request, Result, ThinkingBudget};
 
 #[derive(Clone, Copy, Default)]
 struct Standing {
@@ -19,17 +19,26 @@ pub(crate) struct Steerer {
     /// Empty if nothing is penalized or biased.
     tokens: BTreeMap<u32, Standing>,
     grammar: Option<Grammar>,
+    /// What is left of it.
+    thinking: Option<ThinkingBudget>,
+    vocabulary: usize,
 }
 
 impl Steerer {
     /// `before` are the tokens that the reply continues.
-    pub(crate) fn new(request: &Request, before: &[u32]) -> Self {
+    pub(crate) fn new(request: &Request, before: &[u32], vocabulary: usize) -> Self {
         let mut tokens = BTreeMap::<_, Standing>::new();
         request.logit_bias.iter().for_each(|&(id, bias)| tokens.entry(id).or_default().bias = bias);
         if request.penalties.repetition != 1.0 {
             before.iter().for_each(|&id| tokens.entry(id).or_default().has_occurred = true);
         }
-        Self { penalties: request.penalties, tokens, grammar: request.grammar.clone() }
+        Self {
+            penalties: request.penalties,
+            tokens,
+            grammar: request.grammar.clone(),
+            thinking: request.thinking_budget,
+            vocabulary,
+        }
     }
 
     pub(crate) fn steering(&mut self) -> Result<Steering> {
@@ -40,7 +49,14 @@ impl Steerer {
             factor: if standing.has_occurred { repetition } else { 1.0 },
             penalty: presence * standing.times_in_reply.min(1) as f32 + frequency * standing.times_in_reply as f32,
         };
-        let allowed = self.grammar.as_mut().map(Grammar::allowed).transpose()?;
+        let mut allowed = self.grammar.as_mut().map(Grammar::allowed).transpose()?;
+        if let Some(ThinkingBudget { tokens: 0, opening: None, closing }) = self.thinking {
+            let (word, bit) = (closing as usize / 32, 1 << (closing % 32));
+            // A constraint first lets a character be completed.
+            if allowed.as_ref().is_none_or(|allowed| allowed[word] & bit != 0) {
+                allowed = Some((0..self.vocabulary.div_ceil(32)).map(|at| if at == word { bit } else { 0 }).collect());
+            }
+        }
         Ok(Steering { nudges: self.tokens.iter().map(nudge).collect(), allowed })
     }
 
@@ -50,6 +66,10 @@ impl Steerer {
             let standing = self.tokens.entry(id).or_default();
             (standing.has_occurred, standing.times_in_reply) = (true, standing.times_in_reply + 1);
         }
+        self.thinking = self.thinking.filter(|budget| budget.closing != id).map(|budget| match budget.opening {
+            None => ThinkingBudget { tokens: budget.tokens.saturating_sub(1), ..budget },
+            Some(opening) => ThinkingBudget { opening: (opening != id).then_some(opening), ..budget },
+        });
         self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.accept(id))
     }
 

@@ -11,18 +11,19 @@ impl StopFilter {
         Self { stops, held: String::new() }
     }
 
-    /// The text that is now safe to show, and whether a stop string came after it.
-    pub(crate) fn push(&mut self, text: &str) -> (String, bool) {
+    /// The text that is now safe to show, and any stop string that came after it.
+    pub(crate) fn push(&mut self, text: &str) -> (String, Option<String>) {
         self.held += text;
         let matches = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
         // The one that ends first wins, so that the result does not depend on where tokens cut the text.
-        if let Some((_, at)) = matches.min() {
+        if let Some((end, at)) = matches.min() {
+            let stop = self.held[at..end].to_owned();
             self.held.truncate(at);
-            return (self.finish(), true);
+            return (self.finish(), Some(stop));
         }
         let mut starts = self.held.char_indices().map(|(at, _)| at);
         let undecided = starts.find(|&at| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..])));
-        (self.held.drain(..undecided.unwrap_or(self.held.len())).collect(), false)
+        (self.held.drain(..undecided.unwrap_or(self.held.len())).collect(), None)
     }
 
     pub(crate) fn finish(&mut self) -> String {
@@ -49,7 +50,7 @@ mod tests {
             let mut characters = text.chars().peekable();
             while !stopped && characters.peek().is_some() {
                 let (safe, found) = filter.push(&characters.by_ref().take(rng.usize(0..6)).collect::<String>());
-                (shown, stopped) = (shown + &safe, found);
+                (shown, stopped) = (shown + &safe, found.is_some());
             }
             assert_eq!((&(shown + &filter.finish())[..], stopped), (cut.unwrap_or(&text), cut.is_some()), "{stops:?}");
         }

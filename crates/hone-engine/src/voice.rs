@@ -9,7 +9,8 @@ pub(crate) struct Voice {
     listener: Box<dyn Listener>,
     text: TextStream,
     stops: StopFilter,
-    ignore_eos: bool,
+    stop_tokens: Vec<u32>,
+    spelt_out: Vec<u32>,
     is_done: bool,
 }
 
@@ -22,7 +23,14 @@ impl Voice {
             listener,
             text,
             stops: StopFilter::new(request.stop.clone()),
-            ignore_eos: request.ignore_eos,
+            stop_tokens: codec
+                .stop_tokens
+                .iter()
+                .filter(|_| !request.ignore_eos)
+                .chain(&request.stop_tokens)
+                .copied()
+                .collect(),
+            spelt_out: request.spelt_out.clone(),
             is_done: false,
         }
     }
@@ -35,24 +43,33 @@ impl Voice {
         self.is_done || self.listener.is_gone()
     }
 
-    pub(crate) fn is_stop_token(&self, id: u32, codec: &Codec) -> bool {
-        !self.ignore_eos && codec.stop_tokens.contains(&id)
+    pub(crate) fn note_start(&mut self) {
+        self.listener.note_start();
+    }
+
+    pub(crate) fn is_stop_token(&self, id: u32) -> bool {
+        self.stop_tokens.contains(&id)
     }
 
     /// `end` is why this is the last token, if the caller knows that it is.
     pub(crate) fn say(&mut self, id: u32, end: Option<Finish>, codec: &Codec, savings: Savings) {
-        let at_stop_token = self.is_stop_token(id, codec);
+        let at_stop_token = self.is_stop_token(id);
         let end = at_stop_token.then_some(Finish::Stop).or(end);
-        let mut text = if at_stop_token { String::new() } else { self.text.push(&codec.tokenizer.token_bytes(id)) };
+        let mut text = match () {
+            () if at_stop_token => String::new(),
+            () if self.spelt_out.contains(&id) => self.text.finish() + &codec.tokenizer.token_label(id),
+            () => self.text.push(&codec.tokenizer.token_bytes(id)),
+        };
         if end.is_some() {
             text += &self.text.finish();
         }
-        let (mut text, at_stop_string) = self.stops.push(&text);
+        let (mut text, stop_string) = self.stops.push(&text);
+        stop_string.iter().for_each(|stop| self.listener.note_stop_string(stop));
         if end.is_some() {
             text += &self.stops.finish();
         }
         self.send(Event::Token { id, text });
-        if let Some(finish) = at_stop_string.then_some(Finish::Stop).or(end) {
+        if let Some(finish) = stop_string.map(|_| Finish::Stop).or(end) {
             self.send(Event::Finished(finish, savings));
         }
     }

@@ -1,6 +1,7 @@
 //! Measurements of quality and speed.
 
 mod divergence;
+pub mod load;
 mod profile;
 mod speed;
 

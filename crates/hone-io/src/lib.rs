@@ -74,3 +74,15 @@ pub fn bytes_text(bytes: u64) -> String {
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     parse_size::parse_size(text.trim()).map_err(|_| "write a size such as 800MB or 1.5GiB".to_owned())
 }
+
+/// Reads a time as people type it, such as `300ms`, `1.5 s` or `2m`. A bare number is in seconds.
+pub fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [("ms", 1e-3), ("", 1.0), ("s", 1.0), ("sec", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+    let scale = units.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()));
+    let seconds = number.trim().parse::<f64>().ok().zip(scale).map(|(number, (_, scale))| number * scale);
+    let seconds = seconds.filter(|seconds| (1e-6..=1e7).contains(seconds));
+    seconds
+        .map(std::time::Duration::from_secs_f64)
+        .ok_or_else(|| "write a time above zero, such as 300ms, 20s or 5m".to_owned())
+}

@@ -2,6 +2,7 @@
 
 mod commands;
 mod decoding;
+mod log;
 mod options;
 mod terminal;
 mod texts;
@@ -24,16 +25,16 @@ struct Cli {
 enum Command {
     /// Quantize a model to a GGUF file, and measure what that cost
     Optimize(commands::optimize::Args),
-    /// Serve a model over OpenAI's HTTP API, on this machine only
-    Serve(commands::serve::Args),
+    /// Serve models over OpenAI's and Triton's protocols, with metrics and a web page
+    Serve(Box<commands::serve::Args>),
     /// Talk to a model in the terminal
     Chat(Box<commands::chat::Args>),
     /// Turn texts into vectors, and show how alike they are
     Embed(commands::embed::Args),
     /// Label texts or the words in them, or rank texts for a query
     Classify(commands::classify::Args),
-    /// Measure a model's prefill and decode speed
-    Bench(commands::bench::Args),
+    /// Measure a model's prefill and decode speed, or a server's under load
+    Bench(Box<commands::bench::Args>),
     /// Show where a model's time goes, op by op, beside the most that this machine can do
     Profile(commands::profile::Args),
     /// Show a model's tensors, its memory needs and what fusion does to its graph
@@ -42,17 +43,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    terminal::show_logs();
+    log::show();
     // Unhandled, a limit on file size kills the process. Handled, it fails the write like a full disk.
     #[cfg(unix)]
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default()).ok();
     let result = match cli.command {
         Command::Optimize(args) => commands::optimize::run(args),
-        Command::Serve(args) => commands::serve::run(args),
+        Command::Serve(args) => commands::serve::run(*args),
         Command::Chat(args) => commands::chat::run(*args),
         Command::Embed(args) => commands::embed::run(args),
         Command::Classify(args) => commands::classify::run(args),
-        Command::Bench(args) => commands::bench::run(args),
+        Command::Bench(args) => commands::bench::run(*args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
     };

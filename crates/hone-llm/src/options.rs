@@ -93,7 +93,7 @@ impl CacheArgs {
     }
 }
 
-fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
 }
 
@@ -101,7 +101,7 @@ fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 #[derive(clap::Args)]
 pub struct EngineArgs {
     /// The most tokens in a prompt and its reply [default: the model's, or as much as memory holds]
-    #[arg(long, value_name = "N", value_parser = within(2..=u32::MAX.into()))]
+    #[arg(long, visible_alias = "max-model-len", value_name = "N", value_parser = within(2..=u32::MAX.into()))]
     context: Option<usize>,
     /// The most memory for the whole process, such as 2GB [default: from the machine and its cgroup]
     #[arg(long, value_name = "SIZE", value_parser = hone_io::parse_bytes)]
@@ -115,7 +115,7 @@ pub struct EngineArgs {
     no_prefix_cache: bool,
     /// A smaller model with the same tokenizer, to guess tokens ahead; replies stay the same
     #[arg(long, value_name = "MODEL")]
-    draft: Option<PathBuf>,
+    pub draft: Option<PathBuf>,
     /// The most tokens guessed ahead in a step [default: 15]
     #[arg(long, value_name = "N", value_parser = within(1..=63))]
     draft_tokens: Option<usize>,
@@ -136,6 +136,18 @@ impl EngineArgs {
             most_guesses: self.draft_tokens.unwrap_or(defaults.most_guesses),
             ..defaults
         }
+    }
+
+    /// One that was given, and that a model which embeds or classifies has no use for.
+    pub fn option_for_generating(&self) -> Option<&'static str> {
+        let options = [
+            ("--kv-type", self.cache.kv_type.is_some()),
+            ("--no-prefix-cache", self.no_prefix_cache),
+            ("--draft", self.draft.is_some()),
+            ("--draft-tokens", self.draft_tokens.is_some()),
+            ("--no-speculation", self.no_speculation),
+        ];
+        options.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
     }
 
     pub fn open_draft(&self) -> Result<Option<Checkpoint>> {

@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use hone_io::Progress;
 use indicatif::{FormattedDuration, ProgressBar, ProgressFinish, ProgressStyle};
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 /// How often a log file gets a line about a phase that is still running.
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
@@ -31,12 +29,6 @@ pub fn print_json(value: &serde_json::Value) -> std::io::Result<()> {
 
 pub fn say(line: impl Display) {
     writeln!(std::io::stderr(), "{}", printable(line, std::io::stderr().is_terminal())).ok();
-}
-
-/// Shows what hone's own crates log.
-pub fn show_logs() {
-    let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_writer(std::io::stderr);
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("hone", LevelFilter::INFO)).init();
 }
 
 /// A bar on a terminal, and an occasional line elsewhere.

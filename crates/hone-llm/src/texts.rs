@@ -76,7 +76,7 @@ impl TextArgs {
         let (tokens, truncated) =
             (texts.iter().map(|text| text.ids.len()).sum(), texts.iter().filter(|text| text.lost > 0).count());
         if truncated > 0 {
-            say(format_args!("{truncated} of {} texts were cut to {} tokens", rows.len(), encoder.most_tokens));
+            say(format_args!("{truncated} of {} texts were cut to {} tokens", rows.len(), encoder.reader.most_tokens));
         }
         let (bars, mut next) = (Bars::default(), rows.iter().zip(&texts));
         if tokens > PROGRESS_FROM_TOKENS {

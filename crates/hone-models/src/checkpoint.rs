@@ -11,7 +11,7 @@ use crate::folder::Folder;
 use crate::gguf::{self, Metadata};
 use crate::hub::Snapshot;
 use crate::tensors::Opened;
-use crate::{Codec, Embedding, Error, Generation, Hub, Labels, Result, Tensors, Tokenizer};
+use crate::{Codec, Embedding, Error, Generation, Hub, Labels, Message, Result, Tensors, Tokenizer};
 
 /// What a checkpoint's graph does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -234,6 +234,16 @@ impl Checkpoint {
                 .change(&weight.name, &weight.shape.dims(), |tensor| tensor.rounded(weight.name.clone(), is_narrow));
         }
         Ok(self)
+    }
+
+    /// The same model with another chat template, which must be able to render a simple conversation.
+    pub fn with_chat_template(mut self, source: &str) -> Result<Self> {
+        self.body.metadata.set(crate::codec::TEMPLATE_KEY, source);
+        self.codec = Arc::new(Codec::new(Arc::clone(&self.codec.tokenizer), &self.body.metadata, self.vocabulary())?);
+        match self.codec.template()?.render(&[Message::new("user", "Hello")])?.contains("Hello") {
+            true => Ok(self),
+            false => Err(Error::ChatTemplate("it leaves the messages out".into())),
+        }
     }
 
     /// The name without its hub owner, and fit for a file.

@@ -1,9 +1,10 @@
 //! A model's way with text: its tokenizer, chat template and stop tokens.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use crate::chat::Shield;
 use crate::gguf::Metadata;
-use crate::{ChatTemplate, Error, Marked, Message, Result, Tokenizer};
+use crate::{ChatTemplate, Conversation, Error, Marked, Message, Result, Thinking, Tokenizer};
 
 pub(crate) const BOS_KEY: &str = "tokenizer.ggml.bos_token_id";
 pub(crate) const ADD_BOS_KEY: &str = "tokenizer.ggml.add_bos_token";
@@ -42,8 +43,11 @@ pub struct Codec {
     pub leading_token: Option<u32>,
     /// What an encoder-decoder's reply starts from.
     pub reply_start: Option<u32>,
+    /// The tokens that the model calls its beginning and end, whether or not they are added to a text.
+    pub bos_and_eos: [Option<u32>; 2],
     trailing_token: Option<u32>,
     template: Option<ChatTemplate>,
+    shield: OnceLock<Shield>,
 }
 
 impl Codec {
@@ -79,16 +83,21 @@ impl Codec {
         let trailing_token =
             token(TRAILING_KEY)?.or(eos.filter(|_| metadata.flag(ADD_EOS_KEY).is_ok_and(|adds| adds == Some(true))));
         let (leading_token, reply_start) = (bos.filter(|_| adds_bos), token(REPLY_START_KEY)?);
-        Ok(Self { tokenizer, stop_tokens, leading_token, reply_start, trailing_token, template })
+        let (bos_and_eos, shield) = ([bos, eos], OnceLock::new());
+        Ok(Self { tokenizer, stop_tokens, leading_token, reply_start, bos_and_eos, trailing_token, template, shield })
     }
 
     pub fn can_chat(&self) -> bool {
         self.template.is_some()
     }
 
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().ok_or(Error::NoChatTemplate)
+    }
+
     /// The tokens of a plain prompt, with the leading token once. One far beyond `context` is refused.
     pub fn encode_prompt(&self, text: &str, context: usize) -> Result<Vec<u32>> {
-        let mut tokens = self.encode_within_reason(text, context)?;
+        let mut tokens = self.encode_bare(text, context)?;
         if let Some(leading) = self.leading_token.filter(|leading| tokens.first() != Some(leading)) {
             tokens.insert(0, leading);
         }
@@ -122,9 +131,26 @@ impl Codec {
         }
     }
 
+    /// The tokens of a text, with none added.
+    pub fn encode_bare(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.encode_within_reason(text, None, context)
+    }
+
     /// The tokens of a conversation that awaits a reply. The template supplies any leading token.
     pub fn encode_chat(&self, messages: &[Message], context: usize) -> Result<Vec<u32>> {
-        self.encode_within_reason(&self.template.as_ref().ok_or(Error::NoChatTemplate)?.render(messages)?, context)
+        Ok(self.encode_conversation(Conversation::of(messages), context)?.0)
+    }
+
+    /// The same, with the thinking that a reply may have. Only the template can write a control token.
+    pub fn encode_conversation(
+        &self,
+        mut conversation: Conversation,
+        context: usize,
+    ) -> Result<(Vec<u32>, Option<Thinking>)> {
+        let template = self.template()?;
+        let mark = self.shield.get_or_init(|| template.shield(&self.tokenizer)).apply(&mut conversation)?;
+        let (text, thinking) = template.render_whole(conversation)?;
+        Ok((self.encode_within_reason(&text, Some(mark).filter(|&mark| text.contains(mark)), context)?, thinking))
     }
 
     /// The most memory that encoding a prompt for `context` takes.
@@ -134,11 +160,13 @@ impl Codec {
 
     /// Tokenizing takes far more memory than the text, so a long text is first counted in runs, and given up as soon
     /// as it is clearly beyond the context.
-    fn encode_within_reason(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+    fn encode_within_reason(&self, text: &str, mark: Option<char>, context: usize) -> Result<Vec<u32>> {
+        let encode =
+            |text| mark.map_or_else(|| self.tokenizer.encode(text), |mark| self.tokenizer.encode_without(text, mark));
         let (mut rest, mut counted) = (text, 0);
         while rest.len() > RUN_BYTES {
             let (run, after) = rest.split_at(rest.floor_char_boundary(RUN_BYTES));
-            (rest, counted) = (after, counted + self.tokenizer.encode(run)?.len());
+            (rest, counted) = (after, counted + encode(run)?.len());
             if counted > context + context / 4 {
                 return Err(Error::PromptTooLong { counted, context });
             }
@@ -146,7 +174,7 @@ impl Codec {
         if text.len() > most_prompt_bytes(context) {
             return Err(Error::PromptTooLarge { bytes: text.len(), most: most_prompt_bytes(context), context });
         }
-        self.tokenizer.encode(text)
+        encode(text)
     }
 }
 

@@ -22,7 +22,10 @@ mod token_settings;
 mod tokenizer;
 
 pub use architecture::stays_float;
-pub use chat::{ChatTemplate, Message};
+pub use chat::{
+    CallSyntax, ChatTemplate, Conversation, Ending, Message, Piece, ReplyLayout, ReplyParser, Thinking, Tool, ToolCall,
+    is_plain_text,
+};
 pub use checkpoint::{Checkpoint, Task};
 pub use codec::Codec;
 pub use embedding::Embedding;

@@ -1,58 +1,110 @@
-//! The HTTP server: OpenAI's completion routes over one engine.
+//! The server: OpenAI's, Anthropic's and KServe's protocols over any number of models, with metrics and a page.
 
+mod access;
+mod api;
+mod app;
 mod body;
-mod constraint;
+mod call;
+mod connections;
 mod error;
 mod fields;
-mod logprobs;
-mod reply;
+mod gate;
+mod generation;
+mod kserve;
+mod models;
+mod observe;
+mod options;
+mod page;
 mod routes;
-mod sampling;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
 
-use hone_engine::Engine;
+pub use models::{Loaded, ModelArgument, Sources, TextSettings};
+pub use options::Options;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("port {0} is already in use; stop what is listening there, or choose another with --port")]
     PortInUse(u16),
-    #[error("cannot listen on port {port}: {source}; choose another with --port")]
-    Listen { port: u16, source: std::io::Error },
+    #[error("cannot listen on {address}: {source}; choose another --host or --port")]
+    Listen { address: SocketAddr, source: std::io::Error },
+    #[error("{0} can be reached from other machines, so it needs --api-key, or else --allow-unauthenticated")]
+    Exposed(IpAddr),
+    #[error("{0}")]
+    Start(String),
     #[error("the server failed: {0}")]
     Serve(#[from] std::io::Error),
 }
 
-/// A loopback port, taken before a model is loaded so that a clash shows at once.
+/// Ports that are taken before any model is loaded, so that a clash shows at once.
 pub struct Server {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
+    options: Options,
 }
 
 impl Server {
-    /// Port 0 takes any free one.
+    /// On loopback, with no keys. Port 0 takes any free one.
     pub fn bind(port: u16) -> Result<Self, Error> {
-        match TcpListener::bind((Ipv4Addr::LOCALHOST, port)) {
-            Ok(listener) => Ok(Self { listener }),
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => Err(Error::PortInUse(port)),
-            Err(source) => Err(Error::Listen { port, source }),
+        Self::with_options(Options { port, ..Options::default() })
+    }
+
+    pub fn with_options(options: Options) -> Result<Self, Error> {
+        if !options.host.is_loopback() && options.api_keys.is_empty() && !options.allows_unauthenticated {
+            return Err(Error::Exposed(options.host));
         }
+        let listen = |port| {
+            let address = SocketAddr::new(options.host, port);
+            TcpListener::bind(address).map_err(|source| match source.kind() {
+                std::io::ErrorKind::AddrInUse => Error::PortInUse(port),
+                _ => Error::Listen { address, source },
+            })
+        };
+        let listeners = [options.port].into_iter().chain(options.grpc_port).map(listen).collect::<Result<_, _>>()?;
+        Ok(Self { listeners, options })
     }
 
     pub fn address(&self) -> Result<SocketAddr, Error> {
-        Ok(self.listener.local_addr()?)
+        Ok(self.listeners[0].local_addr()?)
     }
 
-    /// Serves until the process ends. Requests may call the model by any of `names`; the first is the one listed.
-    pub fn run(self, engine: Engine, names: Vec<String>) -> Result<(), Error> {
-        use axum::serve::ListenerExt;
-        self.listener.set_nonblocking(true)?;
-        // One thread is plenty for HTTP, and leaves the cores to the model. Memory is set aside for one more to tokenize.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
-        Ok(runtime.block_on(async {
-            // Without this, each streamed token would wait for the last one's acknowledgement.
-            let listener =
-                tokio::net::TcpListener::from_std(self.listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
-            axum::serve(listener, routes::router(engine, names)).await
-        })?)
+    pub fn grpc_address(&self) -> Result<SocketAddr, Error> {
+        Ok(self.listeners[self.listeners.len() - 1].local_addr()?)
     }
+
+    /// Answers health checks at once, loads the models, tells `on_ready` of them, and serves until it is told to stop.
+    pub fn run(self, sources: Sources, on_ready: impl FnOnce(&[Loaded]) -> Result<(), Error>) -> Result<(), Error> {
+        // One thread is plenty for HTTP, and leaves the cores to the models. Memory is set aside for one more to tokenize.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
+        let outcome = runtime.block_on(async {
+            let app = Arc::new(app::App::new(self.options, sources)?);
+            let start = async {
+                let loaded = app.models.start().await.map_err(|error| Error::Start(error.message))?;
+                on_ready(&loaded)?;
+                app.open(&loaded);
+                std::future::pending().await
+            };
+            let outcome = tokio::select! {
+                served = connections::serve(self.listeners, &app) => served,
+                failed = start => failed,
+            };
+            app.traces.flush().await;
+            outcome
+        });
+        runtime.shutdown_background();
+        outcome
+    }
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn unix_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
 }

@@ -1,91 +1,127 @@
-//! The routes and their handlers.
+//! Every route, and what the gate asks of a request for it.
 
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::Router;
+use axum::extract::Request;
 use axum::http::{Method, StatusCode, Uri};
-use axum::response::Response;
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use hone_engine::Engine;
-use serde_json::{Value, json};
+use axum::routing::{MethodRouter, get, post};
 
-use crate::body::BodyBudget;
-use crate::error::ApiError;
-use crate::fields::{Fields, Route, UnknownFields};
-use crate::reply::{Reply, unix_time};
+use crate::api::{completions, encoders, messages, responses, status, tokens};
+use crate::app::App;
+use crate::error::{ApiError, Protocol};
+use crate::{gate, kserve, observe, page};
 
-struct App {
-    engine: Engine,
-    names: Vec<String>,
-    started: u64,
-    unknown_fields: UnknownFields,
-    bodies: BodyBudget,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Needs no key, and answers while models load.
+    Public,
+    /// Answers while models load.
+    Metrics,
+    Lookup,
+    /// Counts against the rate limit and the queue, and is logged.
+    Work,
 }
 
-type Shared = State<Arc<App>>;
+const PUBLIC: [&str; 10] = [
+    "/",
+    "/page/{name}",
+    "/openapi.json",
+    "/health",
+    "/ping",
+    "/v1/health/live",
+    "/v1/health/ready",
+    "/v2/health/live",
+    "/v2/health/ready",
+    "/version",
+];
 
-pub(crate) fn router(engine: Engine, names: Vec<String>) -> Router {
+/// With the route's name in logs and metrics. `matched` is its pattern in the router.
+pub(crate) fn classify(request: &Request, matched: Option<&str>) -> (Protocol, Kind, String) {
+    let (path, route) = (request.uri().path(), matched.unwrap_or("other"));
+    if let Some(method) = path.strip_prefix(kserve::grpc::PREFIX) {
+        let (name, kind) = kserve::grpc::classify(method);
+        return (Protocol::Grpc, kind, format!("grpc:{name}"));
+    }
+    let protocol = match path {
+        _ if path.starts_with("/v1/messages") => Protocol::Anthropic,
+        _ if path.starts_with("/v2") && path != "/v2/rerank" => Protocol::KServe,
+        _ => Protocol::OpenAi,
+    };
+    let kind = match route {
+        _ if PUBLIC.contains(&route) => Kind::Public,
+        "/metrics" | "/v1/metrics" | "/v2/metrics" => Kind::Metrics,
+        _ if [Method::POST, Method::DELETE].contains(request.method()) => Kind::Work,
+        _ => Kind::Lookup,
+    };
+    let action = path.rsplit('/').next().filter(|action| kserve::http::ACTIONS.contains(action));
+    (protocol, kind, route.replace("{*rest}", &action.map_or("{name}".into(), |action| format!("{{name}}/{action}"))))
+}
+
+fn all() -> Vec<(&'static str, MethodRouter)> {
+    vec![
+        ("/", get(page::index)),
+        ("/page/{name}", get(page::file)),
+        ("/openapi.json", get(status::openapi)),
+        ("/version", get(status::version)),
+        ("/health", get(status::health)),
+        ("/ping", get(status::health).post(status::health)),
+        ("/metrics", get(observe::scrape)),
+        ("/tokenize", post(tokens::tokenize)),
+        ("/detokenize", post(tokens::detokenize)),
+        ("/tokenizer_info", get(tokens::info)),
+        ("/classify", post(encoders::classify)),
+        ("/rerank", post(encoders::rerank)),
+        ("/v1/health/live", get(status::live)),
+        ("/v1/health/ready", get(status::ready)),
+        ("/v1/metadata", get(status::metadata)),
+        ("/v1/metrics", get(observe::scrape)),
+        ("/v1/stats", get(observe::stats)),
+        ("/v1/models", get(status::models)),
+        ("/v1/models/{*rest}", get(status::model)),
+        ("/v1/completions", post(completions::text)),
+        ("/v1/chat/completions", post(completions::chat)),
+        ("/v1/responses", post(responses::create)),
+        ("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete)),
+        ("/v1/messages", post(messages::create)),
+        ("/v1/messages/count_tokens", post(messages::count_tokens)),
+        ("/v1/embeddings", post(encoders::embeddings)),
+        ("/v1/rerank", post(encoders::rerank)),
+        ("/v2", get(kserve::http::server)),
+        ("/v2/rerank", post(encoders::rerank)),
+        ("/v2/metrics", get(observe::scrape_as_triton)),
+        ("/v2/health/live", get(status::live)),
+        ("/v2/health/ready", get(status::ready)),
+        ("/v2/models/{*rest}", get(kserve::http::describe).post(kserve::http::run)),
+        ("/v2/repository/index", post(kserve::http::index)),
+        ("/v2/repository/models/{*rest}", post(kserve::http::change)),
+    ]
+}
+
+pub(crate) fn router(app: &Arc<App>) -> Router {
     let no_route = |status| {
         move |method: Method, uri: Uri| async move {
-            ApiError::new(status, format!("there is no route for {method} {}", uri.path()))
+            ApiError::new(status, format!("there is no route for {method} {:.200}", uri.path()))
         }
     };
-    let body_bytes = engine.memory().request_bodies();
-    Router::new()
-        .route("/health", get(|| async { Json(json!({"status": "ok"})) }))
-        .route(
-            "/v1/models",
-            get(|State(app): Shared| async move { Json(json!({"object": "list", "data": [app.card()]})) }),
-        )
-        .route("/v1/models/{*name}", get(model))
-        .route("/v1/completions", post(|State(app): Shared, body: Body| generate(app, Route::Completions, body)))
-        .route("/v1/chat/completions", post(|State(app): Shared, body: Body| generate(app, Route::Chat, body)))
+    all()
+        .into_iter()
+        .fold(Router::new(), |router, (path, handlers)| router.route(path, handlers))
+        .route(&format!("{}{{method}}", kserve::grpc::PREFIX), post(kserve::grpc::serve))
         .fallback(no_route(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(no_route(StatusCode::METHOD_NOT_ALLOWED))
-        .with_state(Arc::new(App {
-            engine,
-            names,
-            started: unix_time(),
-            unknown_fields: UnknownFields::default(),
-            bodies: BodyBudget::new(body_bytes),
-        }))
+        .layer(axum::middleware::from_fn_with_state(Arc::clone(app), gate::gate))
 }
 
-impl App {
-    fn card(&self) -> Value {
-        let (id, context) = (&self.names[0], self.engine.limits().context);
-        json!({"id": id, "object": "model", "created": self.started, "owned_by": "hone", "max_model_len": context})
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_openapi_document_has_every_route() {
+        let document = crate::api::status::openapi_document();
+        for (route, _) in super::all().into_iter().skip(2) {
+            let is_for_it =
+                |path: &String| route.strip_suffix("{*rest}").map_or(path == route, |start| path.starts_with(start));
+            assert!(document["paths"].as_object().unwrap().keys().any(is_for_it), "{route}");
+        }
     }
-
-    fn check_name(&self, asked: &str) -> Result<(), ApiError> {
-        let known = asked.is_empty() || self.names.iter().any(|name| name == asked);
-        if known { Ok(()) } else { Err(ApiError::unknown_model(asked, &self.names[0])) }
-    }
-}
-
-async fn model(State(app): Shared, name: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
-    let name = name.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
-    app.check_name(&name).map(|()| Json(app.card()))
-}
-
-async fn generate(app: Arc<App>, route: Route, body: Body) -> Result<Response, ApiError> {
-    let body = app.bodies.read(body).await?;
-    // Tokenizing a long prompt must not hold up other clients' streams.
-    let started = tokio::task::spawn_blocking(move || {
-        body.check_values(app.engine.limits().context, route.prompt_field())?;
-        let mut fields = Fields::from_body(&body.bytes)?;
-        app.check_name(&fields.take::<String>("model", "a string")?.unwrap_or_default())?;
-        let parsed = fields.parse(route, &app.engine, &app.unknown_fields)?;
-        let checked = app.engine.limits().check(&parsed.request, parsed.replies);
-        checked.map_err(|error| ApiError::from_engine(error.into(), route.prompt_field()))?;
-        let (reply, channels) = Reply::new(route, app.names[0].clone(), &parsed, app.engine.codec());
-        let submitted = app.engine.submit_many(parsed.request, channels);
-        submitted.map_err(|error| ApiError::from_engine(error, route.prompt_field()))?;
-        Ok::<_, ApiError>((reply, parsed.stream, parsed.include_usage))
-    });
-    let (reply, stream, include_usage) = started.await.map_err(ApiError::internal)??;
-    if stream { Ok(reply.streamed(include_usage)) } else { reply.whole().await }
 }

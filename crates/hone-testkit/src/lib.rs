@@ -107,6 +107,19 @@ impl TinyModel {
         Self { tensors, raw_tensors, files, config, tokenizer, tokenizer_config, dtype: Dtype::F32, shards: 1 }
     }
 
+    /// Gives the tokenizer more tokens, which are all control tokens or all ordinary ones.
+    pub fn with_tokens(mut self, texts: &[&str], are_control: bool) -> Self {
+        let first = self.tokenizer["model"]["vocab"].as_object().unwrap().len() - 3;
+        let added = self.tokenizer["added_tokens"].as_array_mut().unwrap();
+        for text in texts {
+            let mut token = added[0].clone();
+            (token["id"], token["content"], token["special"]) =
+                (json!(first + added.len()), json!(text), json!(are_control));
+            added.push(token);
+        }
+        self
+    }
+
     pub fn tensor(&mut self, name: &str) -> &mut Vec<f32> {
         &mut self.tensors.iter_mut().find(|tensor| tensor.0 == name).unwrap().2
     }

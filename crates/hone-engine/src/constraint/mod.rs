@@ -1,14 +1,16 @@
 //! Constrained decoding, by `llguidance`: at each step, only tokens that can still lead to a match are allowed.
 
+mod reply;
 mod schema;
 
 use std::sync::{Arc, OnceLock};
 
-use hone_models::Codec;
+use hone_models::{Codec, ReplyLayout};
 use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+pub use self::reply::CallRule;
 use crate::{Error, RequestError, Result};
 
 /// What a whole reply must be.
@@ -69,41 +71,75 @@ impl Grammars {
 
     /// Refuses a constraint that is malformed, too large, or not enforceable in full.
     pub fn compile(&self, constraint: &Constraint) -> Result<Grammar, RequestError> {
-        let (what, grammar) = match constraint {
-            Constraint::JsonSchema(schema) => {
-                ("the JSON Schema", schema::prepared(schema).map(TopLevelGrammar::from_json_schema))
-            }
-            Constraint::Regex(pattern) => ("the regex", Ok(TopLevelGrammar::from_regex(pattern))),
-            Constraint::Choice(texts) if texts.is_empty() => ("the choice", Err("the list is empty".to_owned())),
-            Constraint::Choice(texts) => {
-                let literals: Vec<_> = texts
-                    .iter()
-                    .map(|text| serde_json::Value::from(&text[..]).to_string().replace('\x7f', "\\u007f"))
-                    .collect();
-                (
-                    "the choice",
-                    Ok(TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))),
-                )
-            }
-            Constraint::Lark(source) => ("the grammar", Ok(TopLevelGrammar::from_lark(source.clone()))),
-        };
-        let compiled = grammar.and_then(|grammar| {
+        self.start(constraint.grammar()).map_err(|problem| constraint.refusal(problem))
+    }
+
+    /// For a reply that may think first, and may call tools in place of giving `answer`. `None` if anything goes.
+    pub fn compile_reply(
+        &self,
+        layout: &ReplyLayout,
+        answer: Option<&Constraint>,
+        rule: CallRule,
+    ) -> Result<Option<Grammar>, RequestError> {
+        let alone = answer.map(|answer| self.compile(answer)).transpose()?;
+        let binds_calls = layout.calls.as_ref().is_some_and(|(_, tools)| answer.is_some() || rule.binds(tools));
+        if !binds_calls && (answer.is_none() || layout.thinking.is_none()) {
+            return Ok(alone);
+        }
+        let attempt = |loosens| self.start(reply::grammar(&self.codec.tokenizer, layout, answer, rule, loosens));
+        // Only a strict tool is promised all of its schema.
+        let compiled = attempt(false).or_else(|_| attempt(true));
+        compiled.map(Some).map_err(|problem| {
+            RequestError::Constraint(format!("the tools cannot be enforced: {}", schema::explain(problem)))
+        })
+    }
+
+    fn start(&self, grammar: Result<TopLevelGrammar, String>) -> Result<Grammar, String> {
+        grammar.and_then(|grammar| {
             let factory = self.factory.get_or_init(|| self.index_vocabulary()).as_ref().map_err(String::clone)?;
             let parser = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| factory.create_parser(grammar)));
             let parser = parser.map_err(|_| "its compiler failed".to_owned())?.map_err(reason)?;
             let grammar = Grammar { matcher: Matcher::new(Ok(parser)), vocabulary: self.vocabulary };
             // One that nothing matches shows only at its first token.
             grammar.clone().mask().map(|_| grammar)
-        });
-        let explain =
-            |problem| if let Constraint::JsonSchema(_) = constraint { schema::explain(problem) } else { problem };
-        compiled.map_err(|problem| RequestError::Constraint(format!("{what} cannot be enforced: {}", explain(problem))))
+        })
     }
+}
+
+impl Constraint {
+    fn grammar(&self) -> Result<TopLevelGrammar, String> {
+        match self {
+            Self::JsonSchema(schema) => schema::prepared(schema).map(TopLevelGrammar::from_json_schema),
+            Self::Regex(pattern) => Ok(TopLevelGrammar::from_regex(pattern)),
+            Self::Choice(texts) if texts.is_empty() => Err("the list is empty".to_owned()),
+            Self::Choice(texts) => {
+                let literals: Vec<_> = texts.iter().map(|text| literal(text)).collect();
+                Ok(TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))))
+            }
+            Self::Lark(source) => Ok(TopLevelGrammar::from_lark(source.clone())),
+        }
+    }
+
+    fn refusal(&self, problem: String) -> RequestError {
+        let (what, problem) = match self {
+            Self::JsonSchema(_) => ("the JSON Schema", schema::explain(problem)),
+            Self::Regex(_) => ("the regex", problem),
+            Self::Choice(_) => ("the choice", problem),
+            Self::Lark(_) => ("the grammar", problem),
+        };
+        RequestError::Constraint(format!("{what} cannot be enforced: {problem}"))
+    }
+}
+
+/// A text in Lark's syntax.
+fn literal(text: &str) -> String {
+    serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
 impl Grammar {
     fn mask(&mut self) -> Result<Vec<u32>, String> {
-        const STUCK: &str = "no token of this model can come next";
+        const STUCK: &str =
+            "no token of this model can come next; its vocabulary may lack a character, as T5's lacks braces";
         let mask =
             self.matcher.compute_mask_or_eos().map_err(|error| reason(error).replace("NoExtensionBias", STUCK))?;
         let mut bits = mask.as_slice()[..self.vocabulary.div_ceil(32)].to_vec();

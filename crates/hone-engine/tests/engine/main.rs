@@ -5,6 +5,7 @@ mod constraints;
 mod decoding;
 mod encoders;
 mod scheduling;
+mod tools;
 mod transformers;
 mod watched;
 

@@ -47,14 +47,8 @@ fn of_text(row: &TextRow, logits: &[f32], labels: &Labels) -> Outcome {
 }
 
 fn of_tokens(row: &TextRow, found: &[Entity]) -> Outcome {
-    let (text, characters) =
-        (|entity: &Entity| row.text[entity.bytes.clone()].trim(), |bytes: usize| row.text[..bytes].chars().count());
-    let describe = |entity: &Entity| {
-        let start = characters(entity.bytes.end - row.text[entity.bytes.clone()].trim_start().len());
-        json!({"label": entity.label, "score": entity.score, "text": text(entity), "start": start, "end": start + text(entity).chars().count()})
-    };
-    let lines = found.iter().map(|entity| line(row, text(entity), &entity.label, entity.score));
-    (json!({"entities": found.iter().map(describe).collect::<Value>()}), lines.collect())
+    let lines = found.iter().map(|entity| line(row, entity.words(&row.text), &entity.label, entity.score));
+    (json!({"entities": found.iter().map(|entity| entity.to_json(&row.text)).collect::<Value>()}), lines.collect())
 }
 
 pub fn run(args: Args) -> Result {

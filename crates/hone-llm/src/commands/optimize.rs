@@ -2,15 +2,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hone_compress::{DEFAULT_CALIBRATION_TOKENS, Method, Resources, Settings, optimize};
-use hone_engine::EngineOptions;
 use hone_graph::Device;
 use hone_kernels::Grid;
 use hone_models::Checkpoint;
 use hone_report::Report;
-use hone_server::Server;
+use hone_server::{ModelArgument, Server};
 
-use super::serve::{DEFAULT_PORT, serve};
+use super::serve::{DEFAULT_PORT, serve, sources};
 use crate::Result;
+use crate::log::Format;
 use crate::options::{DeviceArgs, ModelArg, Usage};
 use crate::terminal::{Bars, print, say};
 
@@ -143,6 +143,6 @@ pub fn run(args: Args) -> Result {
     if !args.serve {
         return Ok(());
     }
-    let (model, names) = (Checkpoint::open_path(&settings.output)?, vec![source_name, output.to_string()]);
-    serve(Server::bind(port)?, model, None, names, &device, EngineOptions::default())
+    let argument = ModelArgument { model: settings.output.clone(), name: None, aliases: vec![source_name] };
+    serve(Server::bind(port)?, sources(vec![argument], cpu), Format::Json, None)
 }

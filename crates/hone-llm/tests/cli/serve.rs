@@ -60,6 +60,29 @@ fn optimize_goes_on_to_serve_and_a_port_in_use_is_refused_first() {
 }
 
 #[test]
+fn options_that_cannot_work_are_refused() {
+    let scratch = Scratch::new();
+    hone_testkit::TinyModel::named("bert").write(&scratch.path(""), "bert");
+    for (arguments, code, cause) in [
+        ("serve model --host 0.0.0.0", 2, "needs --api-key"),
+        ("serve model bert --served-model-name one", 2, "a name for each"),
+        ("serve model --allow-origin example.com", 2, "a scheme and a host"),
+        ("serve model model", 1, "two models are called model"),
+        ("serve bert --kv-type q8", 1, "--kv-type does nothing"),
+        ("serve model --chat-template missing.jinja", 1, "missing.jinja"),
+        ("serve model --chat-template {{nothing}}", 1, "leaves the messages out"),
+        ("serve --repository missing", 1, "missing"),
+        ("serve --repository .", 1, "cannot load bert: it has no version"),
+        ("serve model bert --max-memory 40MB", 1, "--max-memory"),
+        ("serve model --otlp-traces-endpoint localhost", 1, "must start with"),
+    ] {
+        scratch.assert_refused(&format!("{arguments} --port 0"), code, cause);
+    }
+    scratch.assert_refused("bench model --sweep", 2, "--url");
+    scratch.assert_refused("bench --url localhost:1 --repeats 2", 2, "cannot be used with");
+}
+
+#[test]
 fn a_stream_equals_the_whole_reply_even_when_tokens_split_characters() {
     let scratch = Scratch::new();
     let server = Server::start(&scratch, "serve model --port 0");
@@ -130,7 +153,8 @@ fn bad_requests_get_errors_that_name_the_cause() {
         ("prompt", json!(null), "required"),
         ("prompt", json!([300]), "token id 300"),
         ("prompt", json!([-1]), "token ids"),
-        ("prompt", json!(["a", "b"]), "several requests"),
+        ("prompt", json!(vec!["a"; 257]), "at most 256"),
+        ("prompt", json!(["a", ""]), "empty"),
         ("prompt", json!(vec![5; 700]), "has 700 tokens, but the context holds 640"),
         ("prompt", json!("1".repeat(1_900_000)), "more than 16384 tokens, but the context holds 640"),
         ("max_tokens", json!(u64::MAX), "context holds 640"),
@@ -171,7 +195,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
     assert_error("/v1/completions", Some(&" ".repeat(2_000_001)), 413, "over 2000000 bytes");
     assert_error("/v1/completions", Some(r#"{"model": "other", "prompt": "a"}"#), 404, "\"other\"");
     assert_error("/v1/completions", None, 405, "GET");
-    assert_error("/v2", None, 404, "/v2");
+    assert_error("/v3", None, 404, "/v3");
     server.post("/v1/completions", &json!({"prompt": "still here"}));
 }
 
@@ -223,7 +247,7 @@ fn a_body_of_too_many_values_or_too_many_bodies_at_once_are_refused_and_the_serv
         connection.write_all((head.to_owned() + &" ".repeat(1_999_999)).as_bytes()).ok();
         connection
     });
-    assert_eq!(answers.recv().unwrap().as_deref(), Some("HTTP/1.1 503 Service Unavailable"));
+    assert_eq!(answers.recv().unwrap().as_deref(), Some("HTTP/1.1 429 Too Many Requests"));
     server.post("/v1/completions", &json!({"prompt": "a small body still gets through", "max_tokens": 1}));
     unfinished.iter().for_each(|connection| _ = connection.shutdown(std::net::Shutdown::Write));
     answers.iter().take(8).for_each(drop);

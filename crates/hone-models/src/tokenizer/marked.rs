@@ -45,7 +45,7 @@ impl Tokenizer {
         most: usize,
     ) -> Result<Marked> {
         let encode = |text: &str, kind: u32| {
-            let mut encoding = self.without_marks(text)?;
+            let mut encoding = self.without_marks(text, None)?;
             encoding.set_type_ids(vec![kind; encoding.len()]);
             Ok::<_, crate::Error>(encoding)
         };
@@ -68,10 +68,22 @@ impl Tokenizer {
         Ok(marked)
     }
 
+    /// The tokens of `text` with `unwanted` taken out, but only after control tokens have been looked for.
+    pub(crate) fn encode_without(&self, text: &str, unwanted: char) -> Result<Vec<u32>> {
+        Ok(self.without_marks(text, Some(unwanted))?.get_ids().to_vec())
+    }
+
     /// `encode` would run the post-processor too, which must see a text only once.
-    fn without_marks(&self, text: &str) -> Result<Encoding> {
+    fn without_marks(&self, text: &str, unwanted: Option<char>) -> Result<Encoding> {
         use tokenizers::{Model, OffsetType, PreTokenizer};
         let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        if let Some(unwanted) = unwanted {
+            let take_out = |part: &mut tokenizers::NormalizedString| {
+                part.filter(|character| character != unwanted);
+                Ok(())
+            };
+            words.normalize(take_out).map_err(failed)?;
+        }
         self.inner.get_pre_tokenizer().map(|splitter| splitter.pre_tokenize(&mut words)).transpose().map_err(failed)?;
         words.tokenize(|word| self.inner.get_model().tokenize(word.get())).map_err(failed)?;
         words.into_encoding(None, 0, OffsetType::Byte).map_err(failed)

@@ -122,11 +122,29 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    pub(crate) fn token_id(&self, text: &str) -> Option<u32> {
+    pub fn token_id(&self, text: &str) -> Option<u32> {
         self.inner.token_to_id(text)
     }
 
-    pub(crate) fn is_control(&self, text: &str) -> bool {
+    /// Each with whether it is a control token.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        added.map(|token| (&token.content[..], token.special))
+    }
+
+    /// The text of tokens, with control tokens spelt out. `None` if an id has no token.
+    pub fn decode(&self, ids: &[u32]) -> Option<String> {
+        let (mut stream, mut text) = (TextStream::for_new_text(self), String::new());
+        for &id in ids {
+            match self.token_bytes(id) {
+                bytes if bytes.is_empty() => text += &(stream.finish() + &self.token_text(id)?),
+                bytes => text += &stream.push(&bytes),
+            }
+        }
+        Some(text + &stream.finish())
+    }
+
+    pub fn is_control(&self, text: &str) -> bool {
         self.inner.get_added_vocabulary().is_special_token(text)
     }
 

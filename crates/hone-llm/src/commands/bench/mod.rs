@@ -1,3 +1,6 @@
+mod server;
+
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::builder::PossibleValuesParser;
@@ -15,15 +18,16 @@ use crate::terminal::{Bars, print, print_json, say};
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    model: ModelArg,
+    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, a checkpoint folder, or a GGUF file
+    #[arg(required_unless_present = "url")]
+    model: Option<PathBuf>,
     /// Run only these workloads
     #[arg(long, value_name = "WORKLOAD,…", value_delimiter = ',', value_parser = workload_names())]
     only: Vec<String>,
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     repeats: u16,
-    /// Seeds the random tokens
+    /// Seeds the random tokens, or the times of --rate
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Print the results as JSON
@@ -33,6 +37,8 @@ pub struct Args {
     cache: CacheArgs,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    server: server::ServerArgs,
 }
 
 pub fn workload_names() -> PossibleValuesParser {
@@ -52,8 +58,16 @@ pub fn can_run(workload: Workload, checkpoint: &Checkpoint, kv_bytes_per_token: 
 }
 
 pub fn run(args: Args) -> Result {
+    if args.server.url.is_some() {
+        return server::run(
+            args.server,
+            args.model.map(|name| name.to_string_lossy().into_owned()),
+            args.seed,
+            args.json,
+        );
+    }
     let device: Arc<dyn Device> = args.device.start()?;
-    let checkpoint = args.model.open()?;
+    let checkpoint = ModelArg { model: args.model.unwrap_or_default() }.open()?;
     checkpoint.require_decoder("timing")?;
     let mut model = Model::load(&checkpoint, &device, args.cache.load_options())?;
     let (bars, mut speeds, mut rows) = (Bars::default(), Map::new(), Vec::new());

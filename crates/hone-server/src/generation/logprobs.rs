@@ -4,8 +4,9 @@ use hone_graph::Logprobs;
 use hone_models::Tokenizer;
 use serde_json::{Map, Value, json};
 
+use super::Route;
 use crate::error::ApiError;
-use crate::fields::{Fields, Route};
+use crate::fields::Fields;
 
 const COUNT: &str = "a whole number";
 

@@ -1,0 +1,186 @@
+mod access;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hone_cpu::Cpu;
+use hone_engine::{EngineOptions, Limits, MemoryPlan};
+use hone_io::bytes_text;
+use hone_server::{Loaded, ModelArgument, Server, Sources, TextSettings};
+
+use self::access::AccessArgs;
+use crate::Result;
+use crate::log::{self, Format};
+use crate::options::{DeviceArgs, EngineArgs, Usage};
+use crate::terminal::{Bars, say};
+
+pub const DEFAULT_PORT: u16 = 8000;
+const MAX_TEMPLATE_BYTES: u64 = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Task {
+    /// What each model was made for
+    Auto,
+    /// Have models that generate embed instead
+    Embed,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Hub ids such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, checkpoint folders, or GGUF files
+    #[arg(value_name = "MODEL", required_unless_present = "repository")]
+    models: Vec<PathBuf>,
+    /// Serve the models in a folder with Triton's layout
+    #[arg(long, visible_alias = "model-repository", value_name = "DIR")]
+    repository: Option<PathBuf>,
+    /// Load only these models of the repository at the start; with no name, none
+    #[arg(long, value_name = "NAME", num_args = 0.., requires = "repository")]
+    load_model: Option<Vec<String>>,
+    /// A name for each MODEL; with one MODEL, any number, of which the first is listed
+    #[arg(long, value_name = "NAME", num_args = 1.., requires = "models", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    served_model_name: Vec<String>,
+    /// A Jinja chat template, or a file with one, in place of the model's
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    /// What language models are to do
+    #[arg(long, value_enum, default_value = "auto")]
+    task: Task,
+    /// The most prompt tokens in a step that other streams wait for; fewer makes streams smoother and prompts slower [default: 64]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    prefill_chunk: Option<u16>,
+    /// How the log on stderr is written
+    #[arg(long, value_enum, default_value = "json")]
+    log_format: Format,
+    #[command(flatten)]
+    engine: EngineArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    access: AccessArgs,
+}
+
+impl Args {
+    fn arguments(&self) -> Result<Vec<ModelArgument>> {
+        let (models, names) = (&self.models, &self.served_model_name);
+        if models.len() > 1 && ![0, models.len()].contains(&names.len()) {
+            return Err(
+                Usage(format!("--served-model-name needs a name for each of the {} models", models.len())).into()
+            );
+        }
+        let aliases = if models.len() == 1 { names.clone() } else { Vec::new() };
+        let argument = |(index, model): (usize, &PathBuf)| ModelArgument {
+            model: model.clone(),
+            name: names.get(index).cloned(),
+            aliases: aliases.clone(),
+        };
+        Ok(models.iter().enumerate().map(argument).collect())
+    }
+
+    fn settings(&self) -> Result<TextSettings> {
+        let read = |given: &String| match given.contains("{{") || given.contains("{%") {
+            true => Ok(given.clone()),
+            false => hone_io::read_text(Path::new(given), MAX_TEMPLATE_BYTES),
+        };
+        let chunk = self.prefill_chunk.map_or(Limits::PROMPT_TOKENS_BESIDE_STREAMS, usize::from);
+        Ok(TextSettings {
+            engine: EngineOptions { prompt_tokens_beside_streams: chunk, ..self.engine.options() },
+            is_int8: self.engine.precision.int8,
+            embeds: self.task == Task::Embed,
+            chat_template: self.chat_template.as_ref().map(read).transpose()?,
+            draft: self.engine.draft.clone(),
+        })
+    }
+}
+
+pub fn run(args: Args) -> Result {
+    let (arguments, settings, cpu) = (args.arguments()?, args.settings()?, args.device.start()?);
+    let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
+    let for_generating =
+        own.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name).or(args.engine.option_for_generating());
+    let server = Server::with_options(args.access.into()).map_err(|error| match error {
+        hone_server::Error::Exposed(_) => Box::new(Usage(error.to_string())) as Box<dyn std::error::Error>,
+        other => other.into(),
+    })?;
+    let sources = Sources { repository: args.repository, first: args.load_model, settings, ..sources(arguments, cpu) };
+    serve(server, sources, args.log_format, for_generating)
+}
+
+pub fn sources(arguments: Vec<ModelArgument>, cpu: Arc<Cpu>) -> Sources {
+    let (threads, progress) = (cpu.kernels().pool().threads(), Arc::new(Bars::default()));
+    Sources {
+        arguments,
+        repository: None,
+        first: None,
+        settings: TextSettings::default(),
+        device: cpu,
+        threads,
+        progress,
+    }
+}
+
+/// `for_generating` is an option that was given and that only a model which generates has a use for.
+pub fn serve(server: Server, sources: Sources, format: Format, for_generating: Option<&str>) -> Result {
+    let (address, grpc_address, device) = (server.address()?, server.grpc_address()?, sources.device.describe());
+    let (settings, has_repository) = (sources.settings.clone(), sources.repository.is_some());
+    log::queue_as(format);
+    let served = server.run(sources, |loaded| {
+        if let Some(option) =
+            for_generating.filter(|_| !has_repository && loaded.iter().all(|model| model.engine.is_none()))
+        {
+            return Err(hone_server::Error::Start(format!(
+                "{option} does nothing, since no model here generates text"
+            )));
+        }
+        log::flush();
+        let is_alone = loaded.len() == 1 && !has_repository;
+        for Loaded { name, version, task, context, engine } in loaded {
+            if !is_alone {
+                say(format_args!("Loaded {name}, version {version}: {task}{}", context_text(*context)));
+            }
+            engine.iter().for_each(|&(limits, memory)| describe_memory(limits, memory, &settings, is_alone));
+        }
+        let (what, context) = match loaded {
+            [only] => (only.name.replace(char::is_whitespace, "_"), context_text(only.context)),
+            _ => ("models".to_owned(), String::new()),
+        };
+        let drafted =
+            settings.draft.as_ref().map_or(String::new(), |draft| format!(" and drafts from {}", draft.display()));
+        say(format_args!("Open http://{address} for the page; gRPC is at {grpc_address}"));
+        say(format_args!("Serving {what} at http://{address}/v1 on {device}{context}{drafted}"));
+        Ok(())
+    });
+    log::flush();
+    Ok(served?)
+}
+
+fn context_text(context: Option<usize>) -> String {
+    context.map_or(String::new(), |context| format!(", with a context of {context}"))
+}
+
+fn describe_memory(
+    Limits { context, running, .. }: Limits,
+    memory: MemoryPlan,
+    settings: &TextSettings,
+    is_alone: bool,
+) {
+    let [limit, weights, working, cache] =
+        [memory.limit, memory.weights, memory.working, memory.kv_bytes()].map(bytes_text);
+    let (tokens, kv_type) = (memory.kv_tokens(), settings.engine.load.kv_type.name());
+    say(match is_alone {
+        true => format!(
+            "Memory: at most {limit}, with {weights} for weights, {working} to work in and {cache} for the KV cache"
+        ),
+        false => format!("Memory: {weights} for its weights and at most {cache} for its KV cache"),
+    });
+    if memory.states > 0 {
+        let each = bytes_text(memory.state_bytes);
+        say(format_args!(
+            "Its recurrent layers have room for {} states of {each}, for requests and cached prefixes",
+            memory.states
+        ));
+    }
+    say(format_args!(
+        "The cache holds {tokens} tokens as {kv_type}: {} full context(s), or up to {running} shorter requests at once; more wait",
+        running.min(tokens / context)
+    ));
+}

@@ -1,0 +1,11 @@
+//! The routes of OpenAI, Anthropic, vLLM and NIM.
+
+pub(crate) mod completions;
+pub(crate) mod encoders;
+pub(crate) mod messages;
+pub(crate) mod responses;
+pub(crate) mod status;
+mod store;
+pub(crate) mod tokens;
+
+pub(crate) use store::ResponseStore;

@@ -1,0 +1,74 @@
+//! What all requests share.
+
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::{Semaphore, watch};
+
+use crate::access::Access;
+use crate::api::ResponseStore;
+use crate::body::BodyBudget;
+use crate::fields::UnknownFields;
+use crate::models::Registry;
+use crate::observe::{Metrics, Traces};
+use crate::{Error, Loaded, Options, Sources};
+
+/// For bodies, where no model's memory plan says less.
+const BODY_BYTES: u64 = 16_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    Loading,
+    Serving,
+    Draining,
+}
+
+pub(crate) struct App {
+    pub options: Options,
+    pub access: Access,
+    pub models: Arc<Registry>,
+    pub metrics: Arc<Metrics>,
+    pub traces: Traces,
+    pub unknown_fields: UnknownFields,
+    pub responses: ResponseStore,
+    /// One for each unfinished request.
+    pub places: Arc<Semaphore>,
+    pub phase: watch::Sender<Phase>,
+    bodies: OnceLock<BodyBudget>,
+}
+
+impl App {
+    pub(crate) fn new(options: Options, sources: Sources) -> Result<Self, Error> {
+        let metrics = Arc::new(Metrics::new());
+        Ok(Self {
+            access: Access::new(&options),
+            models: Arc::new(Registry::new(sources, Arc::clone(&metrics))?),
+            metrics,
+            traces: Traces::new(options.traces_endpoint.as_deref())?,
+            unknown_fields: UnknownFields::default(),
+            responses: ResponseStore::default(),
+            places: Arc::new(Semaphore::new(options.max_queue)),
+            phase: watch::Sender::new(Phase::Loading),
+            bodies: OnceLock::new(),
+            options,
+        })
+    }
+
+    /// Lets in the requests that have been waiting for the models.
+    pub(crate) fn open(&self, loaded: &[Loaded]) {
+        let planned = loaded.iter().filter_map(|model| Some(model.engine?.1.request_bodies())).min();
+        self.bodies.get_or_init(|| BodyBudget::new(planned.unwrap_or(BODY_BYTES), &self.options));
+        self.phase.send_modify(|phase| *phase = Phase::Serving.max(*phase));
+    }
+
+    pub(crate) fn bodies(&self) -> &BodyBudget {
+        self.bodies.get_or_init(|| BodyBudget::new(BODY_BYTES, &self.options))
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        *self.phase.borrow() == Phase::Serving
+    }
+
+    pub(crate) async fn reaches(&self, phase: Phase) {
+        self.phase.subscribe().wait_for(|now| *now >= phase).await.ok();
+    }
+}

@@ -1,0 +1,9 @@
+//! KServe's protocol, version 2, with Triton's extensions. HTTP and gRPC are two spellings of the same calls.
+
+mod control;
+mod generate;
+pub(crate) mod grpc;
+pub(crate) mod http;
+mod infer;
+mod json;
+pub(crate) mod language;

@@ -1,0 +1,265 @@
+//! Loads models, from arguments and from the repository.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hone_engine::{Engine, EngineOptions};
+use hone_io::machine::Memory;
+use hone_models::{Checkpoint, Hub, Task};
+use hone_ops::{Config, Ensemble, Entry, Signature, Statistics, TensorModel};
+
+use super::memory::{Reservation, Upcoming};
+use super::sources::Failure;
+use super::{Backend, ModelArgument, Reader, Registry, Served, Slot, TextSettings};
+use crate::error::{ApiError, Result};
+use crate::{kserve, lock};
+
+/// What a model without a cache is allowed beside its weights, for each instance.
+const WORKING_BYTES: u64 = 32_000_000;
+
+/// A model whose files have been read, all but the weights.
+struct Plan {
+    name: String,
+    entry: Entry,
+    /// For each version of a language model.
+    checkpoints: Vec<(Checkpoint, TextSettings)>,
+}
+
+fn file_bytes(path: &Path) -> u64 {
+    path.metadata().ok().filter(std::fs::Metadata::is_file).map_or(0, |file| file.len())
+}
+
+fn cannot_load(name: &str, problem: impl std::fmt::Display) -> ApiError {
+    ApiError::bad_request(format!("cannot load {name}: {problem}"))
+}
+
+impl Plan {
+    /// For each version.
+    fn needs(&self) -> Vec<Upcoming> {
+        let instances = self.entry.config.instances() as u64;
+        let of_version = |(index, (_, path)): (usize, &(u64, std::path::PathBuf))| match self.checkpoints.get(index) {
+            Some((model, _)) if model.task == Task::Generate => {
+                Upcoming { bytes: model.graph.resident_bytes(), shares: 1 }
+            }
+            Some((model, _)) => {
+                Upcoming { bytes: instances * (model.graph.resident_bytes() + WORKING_BYTES), shares: 0 }
+            }
+            None if self.entry.backend == hone_ops::Backend::Ensemble => Upcoming::default(),
+            None => Upcoming { bytes: file_bytes(path) + instances * WORKING_BYTES, shares: 0 },
+        };
+        self.entry.versions.iter().enumerate().map(of_version).collect()
+    }
+}
+
+impl Registry {
+    pub(super) fn load_first(&self) -> Result<()> {
+        let (mut plans, on_disk) = (Vec::new(), self.names_on_disk()?);
+        for argument in &self.sources.arguments {
+            let plan = self.plan_argument(argument).map_err(ApiError::bad_request)?;
+            if on_disk.contains(&plan.name) || plans.iter().any(|other: &Plan| other.name == plan.name) {
+                return Err(ApiError::bad_request(format!(
+                    "two models are called {}; name them with --served-model-name",
+                    plan.name
+                )));
+            }
+            let (own, typed) = (&plan.checkpoints[0].0.name, argument.model.to_string_lossy().into_owned());
+            let mut names =
+                [&[plan.name.clone(), own.clone(), format!("{own}.gguf"), typed], &argument.aliases[..]].concat();
+            names.retain(|name| !on_disk.contains(name));
+            lock(&self.slots).push(Slot { names, argument: Some(argument.clone()), ..Slot::default() });
+            plans.push(plan);
+        }
+        for name in self.sources.first.as_ref().unwrap_or(&on_disk) {
+            self.plan(name, None, &mut Vec::new(), &mut plans)?;
+        }
+        self.carry_out(plans)
+    }
+
+    pub(super) fn load_again(&self, name: &str, config: Option<Config>) -> Result<()> {
+        self.check_known(name)?;
+        let (mut plans, name) = (Vec::new(), self.with_slot(name, |slot| slot.names[0].clone()));
+        self.with_slot(&name, |slot| (slot.is_loading, slot.reason) = (true, "loading".into()));
+        let outcome = self.plan(&name, config, &mut Vec::new(), &mut plans).and_then(|()| self.carry_out(plans));
+        let reason = outcome.as_ref().err().map(|error| error.message.clone()).unwrap_or_default();
+        self.with_slot(&name, |slot| (slot.is_loading, slot.reason) = (false, reason));
+        outcome.inspect_err(|error| tracing::warn!(model = name, "{}", error.message))
+    }
+
+    fn plan_argument(&self, argument: &ModelArgument) -> Result<Plan, Failure> {
+        let checkpoint = self.sources.open(&argument.model, &self.sources.settings)?;
+        let (folder, config, versions) = (Default::default(), Config::default(), vec![(1, argument.model.clone())]);
+        Ok(Plan {
+            name: argument.name.clone().unwrap_or(checkpoint.name.clone()),
+            entry: Entry { folder, config, backend: hone_ops::Backend::Hone, versions },
+            checkpoints: vec![(checkpoint, self.sources.settings.clone())],
+        })
+    }
+
+    /// Adds a model to `plans`, after those of its members that are not loaded. `within` are the ensembles that led here.
+    fn plan(&self, name: &str, config: Option<Config>, within: &mut Vec<String>, plans: &mut Vec<Plan>) -> Result<()> {
+        self.check_known(name)?;
+        if within.iter().any(|outer| outer == name) {
+            return Err(cannot_load(name, "it is a step of itself"));
+        }
+        if plans.iter().any(|plan| plan.name == name) {
+            return Ok(());
+        }
+        let plan = self.read(name, config).map_err(|problem| cannot_load(name, problem))?;
+        if plan.entry.backend == hone_ops::Backend::Ensemble {
+            within.push(name.to_owned());
+            for member in Ensemble::new(&plan.entry).map_err(|problem| cannot_load(name, problem))?.members() {
+                let listed = self.slot(member.name).map_or(member.name.to_owned(), |slot| slot.names[0].clone());
+                if within.contains(&listed) || self.versions(&listed).is_err() {
+                    self.plan(&listed, None, within, plans).map_err(|error| cannot_load(name, error.message))?;
+                }
+            }
+            within.pop();
+        }
+        plans.push(plan);
+        Ok(())
+    }
+
+    fn read(&self, name: &str, config: Option<Config>) -> Result<Plan, Failure> {
+        let entry = match (self.slot(name).and_then(|slot| slot.argument), &self.repository) {
+            (Some(argument), _) if config.is_none() => return self.plan_argument(&argument),
+            (None, Some(repository)) => repository.read(name, config)?,
+            _ => return Err("only a model of the repository takes a config".into()),
+        };
+        let language = entry.versions.iter().filter(|_| entry.backend == hone_ops::Backend::Hone);
+        let checkpoints = language.map(|(_, path)| self.sources.open_entry(&entry, path)).collect::<Result<_, _>>()?;
+        Ok(Plan { name: name.to_owned(), entry, checkpoints })
+    }
+
+    fn carry_out(&self, plans: Vec<Plan>) -> Result<()> {
+        let mut needs: std::collections::VecDeque<_> = plans.iter().flat_map(Plan::needs).collect();
+        // A share is kept for reloading, or for other programs where no limit was given.
+        let spare = u64::from(self.repository.is_some() || self.sources.settings.engine.max_memory.is_none());
+        for Plan { name, entry, checkpoints } in plans {
+            let (mut checkpoints, mut versions) = (checkpoints.into_iter(), Vec::new());
+            for (version, path) in &entry.versions {
+                let bytes = needs.pop_front().unwrap_or_default().bytes;
+                let (later, shares) =
+                    needs.iter().fold((0, spare), |(bytes, shares), need| (bytes + need.bytes, shares + need.shares));
+                let built = self.build(
+                    &name,
+                    (*version, path),
+                    &entry,
+                    checkpoints.next(),
+                    (bytes, Upcoming { bytes: later, shares }),
+                );
+                versions.push(Arc::new(built.map_err(|problem| match self.is_single() {
+                    true => ApiError::bad_request(problem),
+                    false => cannot_load(&name, problem),
+                })?));
+            }
+            let mut alive = lock(&self.alive);
+            alive.retain(|model| model.strong_count() > 0);
+            alive.extend(versions.iter().map(Arc::downgrade));
+            drop(alive);
+            let _replaced = self.with_slot(&name, |slot| std::mem::replace(&mut slot.versions, versions));
+        }
+        Ok(())
+    }
+
+    /// Whether the only model that there can be is being loaded, with no copy of it in memory.
+    fn is_single(&self) -> bool {
+        let is_alone = lock(&self.alive).iter().all(|model| model.strong_count() == 0);
+        self.repository.is_none() && self.sources.arguments.len() == 1 && is_alone
+    }
+
+    fn build(
+        &self,
+        name: &str,
+        (version, path): (u64, &Path),
+        entry: &Entry,
+        language: Option<(Checkpoint, TextSettings)>,
+        (bytes, upcoming): (u64, Upcoming),
+    ) -> Result<Served, Failure> {
+        let (statistics, config) = (Arc::<Statistics>::default(), &entry.config);
+        let origin = language.as_ref().map(|(model, _)| (model.architecture, model.revision.clone()));
+        let (backend, reservation) = match language {
+            Some((checkpoint, settings)) if checkpoint.task == Task::Generate => {
+                let keys = ["dynamic_batching", "sequence_batching", "instance_group"];
+                config
+                    .refuse(&keys, "a model that generates, whose one instance batches all requests token by token")?;
+                self.start_engine(checkpoint, &settings, bytes, upcoming)?
+            }
+            language => {
+                let (reservation, statistics) = (self.memory.reserve(bytes)?, Arc::clone(&statistics));
+                let backend = match (language, entry.backend) {
+                    (Some((checkpoint, settings)), _) => Backend::Reader(Box::new(Reader::load(
+                        checkpoint,
+                        &settings,
+                        config,
+                        &self.sources.device,
+                        statistics,
+                    )?)),
+                    (None, hone_ops::Backend::Ensemble) => Backend::Ensemble(self.ensemble(entry)?),
+                    (None, _) => {
+                        Backend::Onnx(Box::new(TensorModel::load(entry, path, self.sources.threads, statistics)?))
+                    }
+                };
+                (backend, reservation)
+            }
+        };
+        let signature = match &backend {
+            Backend::Onnx(model) => model.signature.clone(),
+            Backend::Ensemble(ensemble) => ensemble.signature.clone(),
+            language => kserve::language::signature(language, &config.signature(&entry.folder)?)?,
+        };
+        Ok(Served {
+            name: name.to_owned(),
+            version,
+            created: crate::unix_time(),
+            origin,
+            config: config.completed(name, entry.backend, &signature),
+            signature,
+            backend,
+            statistics,
+            meters: self.metrics.of_model(name),
+            _reservation: reservation,
+        })
+    }
+
+    fn ensemble(&self, entry: &Entry) -> Result<Ensemble, Failure> {
+        let ensemble = Ensemble::new(entry)?;
+        let members = ensemble.members().map(|member| self.member(member).map_err(|error| error.message));
+        let members = members.collect::<Result<Vec<_>, _>>()?;
+        ensemble.check(&members.iter().map(|member| &member.signature).collect::<Vec<&Signature>>())?;
+        Ok(ensemble)
+    }
+
+    pub(crate) fn member(&self, member: hone_ops::Member<'_>) -> Result<Arc<Served>> {
+        self.find(member.name, &member.version.map_or(String::new(), |version| version.to_string()))
+    }
+
+    fn start_engine(
+        &self,
+        checkpoint: Checkpoint,
+        settings: &TextSettings,
+        weights: u64,
+        upcoming: Upcoming,
+    ) -> Result<(Backend, Reservation), Failure> {
+        let draft = settings
+            .draft
+            .as_ref()
+            .map(|draft| Checkpoint::open(draft, &Hub::from_env(), &*self.sources.progress))
+            .transpose()?;
+        let weights = weights + draft.as_ref().map_or(0, |draft| draft.graph.resident_bytes());
+        // An engine's limit is for the whole process, so it is told what that holds already.
+        let (resident, is_single) = (Memory::now().resident, self.is_single());
+        let share = Some(resident + self.memory.allowance(weights, upcoming));
+        let options =
+            EngineOptions { max_memory: if is_single { settings.engine.max_memory } else { share }, ..settings.engine };
+        match Engine::load(checkpoint, draft, &self.sources.device, options) {
+            Ok(engine) => {
+                let reservation = self.memory.take(engine.memory().limit.saturating_sub(resident));
+                Ok((Backend::Generator(Box::new(engine)), reservation))
+            }
+            Err(hone_engine::Error::MemoryLimit { needed, .. }) if !is_single => {
+                Err(self.memory.shortage(needed.saturating_sub(resident)).into())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}

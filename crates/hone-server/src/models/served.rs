@@ -1,0 +1,154 @@
+//! One version of a model, in memory.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use hone_engine::Engine;
+use hone_models::{Codec, Task};
+use hone_ops::proto::ModelConfig;
+use hone_ops::{Ensemble, Member, Signature, Statistics, TensorModel, Timing};
+
+use super::memory::Reservation;
+use super::{Loaded, Reader};
+use crate::call::Call;
+use crate::error::{ApiError, Result};
+use crate::observe::Meters;
+
+pub(crate) enum Backend {
+    Generator(Box<Engine>),
+    Reader(Box<Reader>),
+    Onnx(Box<TensorModel>),
+    Ensemble(Ensemble),
+}
+
+pub(crate) struct Served {
+    pub name: String,
+    pub version: u64,
+    pub created: u64,
+    /// A language model's architecture, and its commit on the hub.
+    pub origin: Option<(&'static str, Option<String>)>,
+    pub config: ModelConfig,
+    pub signature: Signature,
+    pub backend: Backend,
+    pub statistics: Arc<Statistics>,
+    pub meters: Arc<Meters>,
+    pub(super) _reservation: Reservation,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages_in_use: usize,
+    pub pages: usize,
+    pub preemptions: usize,
+}
+
+impl Load {
+    pub(super) fn add(&mut self, other: Self) {
+        self.running += other.running;
+        self.waiting += other.waiting;
+        self.pages_in_use += other.pages_in_use;
+        self.pages += other.pages;
+        self.preemptions += other.preemptions;
+    }
+
+    pub(crate) fn kv_share(&self) -> f64 {
+        self.pages_in_use as f64 / self.pages.max(1) as f64
+    }
+}
+
+impl Served {
+    pub(crate) fn task(&self) -> &'static str {
+        match &self.backend {
+            Backend::Generator(_) => Task::Generate.name(),
+            Backend::Reader(reader) => reader.task.name(),
+            Backend::Onnx(_) => "onnx",
+            Backend::Ensemble(_) => "ensemble",
+        }
+    }
+
+    /// `wanted` completes "it cannot".
+    pub(crate) fn cannot(&self, wanted: &str) -> ApiError {
+        let remedy = match &self.backend {
+            Backend::Generator(_) => "use /v1/chat/completions, or serve it with --task embed",
+            Backend::Reader(reader) if reader.task == Task::Embed => "use /v1/embeddings",
+            Backend::Reader(_) => "use /classify",
+            Backend::Onnx(_) | Backend::Ensemble(_) => "use /v2/models/NAME/infer",
+        };
+        ApiError::invalid(
+            "model",
+            format!("the task of {} is {}, so it cannot {wanted}; {remedy}", self.name, self.task()),
+        )
+    }
+
+    pub(crate) fn generates(&self) -> bool {
+        matches!(self.backend, Backend::Generator(_))
+    }
+
+    pub(crate) fn engine(&self) -> Result<&Engine> {
+        match &self.backend {
+            Backend::Generator(engine) => Ok(engine),
+            _ => Err(self.cannot("generate text")),
+        }
+    }
+
+    pub(crate) fn reader(&self, tasks: &[Task]) -> Option<&Reader> {
+        match &self.backend {
+            Backend::Reader(reader) if tasks.contains(&reader.task) => Some(reader),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn codec(&self) -> Option<&Codec> {
+        match &self.backend {
+            Backend::Generator(engine) => Some(engine.codec()),
+            Backend::Reader(reader) => Some(&reader.codec),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn context(&self) -> Option<usize> {
+        match &self.backend {
+            Backend::Generator(engine) => Some(engine.limits().context),
+            Backend::Reader(reader) => Some(reader.texts.most_tokens),
+            _ => None,
+        }
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = Member<'_>> {
+        let ensemble = if let Backend::Ensemble(ensemble) = &self.backend { Some(ensemble) } else { None };
+        ensemble.into_iter().flat_map(Ensemble::members)
+    }
+
+    pub(crate) fn load(&self) -> Load {
+        let (running, waiting) = match &self.backend {
+            Backend::Generator(engine) => {
+                let hone_engine::Activity { running, waiting, pages_in_use, preemptions } = engine.activity();
+                return Load { running, waiting, pages_in_use, pages: engine.limits().kv_pages, preemptions };
+            }
+            Backend::Reader(reader) => reader.activity(),
+            Backend::Onnx(model) => model.activity(),
+            Backend::Ensemble(_) => (0, 0),
+        };
+        Load { running, waiting, ..Load::default() }
+    }
+
+    pub(super) fn summary(&self) -> Loaded {
+        let engine = self.engine().ok().map(|engine| (engine.limits(), engine.memory()));
+        Loaded { name: self.name.clone(), version: self.version, task: self.task(), context: self.context(), engine }
+    }
+
+    /// Counts a request of `size` rows or texts that has had its result.
+    pub(crate) fn note_result(&self, call: &Call, began: Instant, size: usize, timing: Timing) {
+        let (now, Timing { queued, computed }) = (Instant::now(), timing);
+        self.statistics.note_success(size, now - began, timing);
+        self.meters.whole.note(now - began);
+        self.meters.queue.note(queued);
+        self.meters.inference.note(computed);
+        self.meters.finished.with_label_values(&["stop"]).inc();
+        let (mut record, start) = (call.record(), now - computed);
+        record.queued = Some(record.queued.unwrap_or_default() + queued);
+        record.phases.extend([("queue", start - queued..start), ("compute", start..now)]);
+    }
+}

@@ -1,0 +1,116 @@
+//! Where models come from, and how language models are to be run.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hone_engine::{EngineOptions, Limits, MemoryPlan};
+use hone_graph::Device;
+use hone_io::Progress;
+use hone_models::{Checkpoint, Hub, Task};
+use hone_ops::Entry;
+use serde_json::{Map, Value};
+
+/// Keys of vLLM's `model.json` that are about a GPU or its own logs.
+const IDLE_KEYS: [&str; 4] = ["gpu_memory_utilization", "enforce_eager", "disable_log_requests", "disable_log_stats"];
+const MAX_FILE_BYTES: u64 = 1_000_000;
+
+pub struct Sources {
+    pub arguments: Vec<ModelArgument>,
+    pub repository: Option<PathBuf>,
+    /// The repository's models to load at the start, if not all.
+    pub first: Option<Vec<String>>,
+    pub settings: TextSettings,
+    pub device: Arc<dyn Device>,
+    /// For each ONNX model.
+    pub threads: usize,
+    pub progress: Arc<dyn Progress + Send + Sync>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ModelArgument {
+    /// A hub id, a folder or a GGUF file.
+    pub model: PathBuf,
+    /// What it is listed as, in place of its own name.
+    pub name: Option<String>,
+    /// What else requests may call it.
+    pub aliases: Vec<String>,
+}
+
+/// For every language model, unless its config in a repository says otherwise.
+#[derive(Clone, Debug, Default)]
+pub struct TextSettings {
+    pub engine: EngineOptions,
+    pub is_int8: bool,
+    /// Whether a model that could generate is to embed.
+    pub embeds: bool,
+    pub chat_template: Option<String>,
+    pub draft: Option<PathBuf>,
+}
+
+/// A version of a model that is being served.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    pub name: String,
+    pub version: u64,
+    pub task: &'static str,
+    pub context: Option<usize>,
+    pub engine: Option<(Limits, MemoryPlan)>,
+}
+
+pub(super) type Failure = Box<dyn std::error::Error>;
+
+impl Sources {
+    pub(super) fn open(&self, model: &Path, settings: &TextSettings) -> Result<Checkpoint, Failure> {
+        let mut checkpoint = Checkpoint::open(model, &Hub::from_env(), &*self.progress)?;
+        if settings.embeds && checkpoint.task == Task::Generate {
+            checkpoint = checkpoint.into_embedder(None)?;
+        }
+        if let Some(source) = settings.chat_template.as_ref().filter(|_| checkpoint.task == Task::Generate) {
+            checkpoint = checkpoint.with_chat_template(source)?;
+        }
+        Ok(if settings.is_int8 { checkpoint.into_int8()? } else { checkpoint })
+    }
+
+    /// One version of a repository's language model, with the settings that its files give.
+    pub(super) fn open_entry(&self, entry: &Entry, path: &Path) -> Result<(Checkpoint, TextSettings), Failure> {
+        let (mut settings, mut model) = (self.settings.clone(), path.to_owned());
+        if path.extension().is_some_and(|ending| ending == "json") {
+            let mut keys: Map<String, Value> = hone_io::read_json(path, MAX_FILE_BYTES)?;
+            let Some(Value::String(named)) = keys.remove("model") else {
+                return Err("its model.json names no model".into());
+            };
+            model = Some(path.with_file_name(&named)).filter(|near| near.exists()).unwrap_or(named.into());
+            for (key, value) in keys {
+                match IDLE_KEYS.contains(&&key[..]) {
+                    true => tracing::warn!("{key} in a model.json has no effect here"),
+                    false => settings.set(&key, &value.as_str().map_or(value.to_string(), str::to_owned), entry)?,
+                }
+            }
+        }
+        entry.config.parameters().try_for_each(|(key, value)| settings.set(key, value, entry))?;
+        Ok((self.open(&model, &settings)?, settings))
+    }
+}
+
+impl TextSettings {
+    fn set(&mut self, key: &str, value: &str, entry: &Entry) -> Result<(), Failure> {
+        let wrong = |kind: &str| format!("its parameter {key} must be {kind}");
+        match (key, value) {
+            ("max_model_len", _) => {
+                self.engine.context =
+                    Some(value.parse().ok().filter(|&tokens| tokens > 1).ok_or_else(|| wrong("2 or more"))?);
+            }
+            ("int8", _) => self.is_int8 = value.parse().map_err(|_| wrong("true or false"))?,
+            ("task", "embed" | "auto") => self.embeds = value == "embed",
+            ("task", _) => return Err(wrong("embed or auto").into()),
+            ("chat_template", _) => self.chat_template = Some(hone_io::read_text(&entry.file(value)?, MAX_FILE_BYTES)?),
+            _ => {
+                return Err(format!(
+                    "the parameter {key:.64} is not supported; use max_model_len, int8, task or chat_template"
+                )
+                .into());
+            }
+        }
+        Ok(())
+    }
+}
