@@ -72,7 +72,7 @@ def running(hone: str, *arguments: object, **environment: str) -> Iterator[Serve
     command = [hone, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         assert process.stderr
-        log, lines = [], process.stderr
+        log, lines = list[str](), process.stderr
         reader = threading.Thread(target=lambda: log.extend(lines))
         try:
             for line in lines:

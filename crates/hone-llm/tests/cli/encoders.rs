@@ -63,7 +63,7 @@ fn bad_rows_long_texts_and_the_wrong_kind_of_model_are_refused() {
     scratch.assert_refused("embed model --file f.txt -o f.txt", 2, "never overwritten");
     scratch.assert_refused("embed bert_pairs a", 1, "use `hone classify`");
     scratch.assert_refused("classify smol a", 1, "use `hone chat`");
-    scratch.assert_refused("serve model --port 0", 1, "use `hone embed`");
+    scratch.assert_refused("chat model a", 1, "use `hone embed`");
     scratch.assert_refused("optimize t5", 1, "optimizing an encoder-decoder");
     scratch.assert_refused("bench model", 1, "is not supported");
     assert_eq!(

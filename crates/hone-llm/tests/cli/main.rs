@@ -6,10 +6,13 @@ mod optimize;
 mod serve;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
 use hone_testkit::{TinyModel, prose};
 use serde_json::Value;
+
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A folder with the checkpoint `model` and the text `text.txt`, in which commands run.
 struct Scratch(tempfile::TempDir);
@@ -58,10 +61,27 @@ impl Scratch {
         command
     }
 
+    /// Kills a command that does not end, such as a server that should have been refused, so that the test fails.
+    #[track_caller]
+    fn finish(&self, arguments: &str) -> Output {
+        let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let mut command = self.command(arguments);
+        command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        let (mut child, started) = (command.spawn().unwrap(), Instant::now());
+        while child.try_wait().unwrap().is_none() && started.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        child.kill().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|file| std::fs::read(file).unwrap());
+        let status = child.wait().unwrap();
+        assert!(started.elapsed() < PATIENCE, "{arguments} did not end: {}", String::from_utf8_lossy(&stderr));
+        Output { status, stdout, stderr }
+    }
+
     /// What a successful command printed: stdout, then stderr.
     #[track_caller]
     fn run(&self, arguments: &str) -> (String, String) {
-        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        let Output { status, stdout, stderr } = self.finish(arguments);
         let stderr = String::from_utf8(stderr).unwrap();
         assert!(status.success(), "{arguments}: {stderr}");
         (String::from_utf8(stdout).unwrap(), stderr)
@@ -76,7 +96,7 @@ impl Scratch {
     #[track_caller]
     fn assert_refused(&self, arguments: &str, code: i32, cause: &str) {
         let before = self.files();
-        let Output { status, stdout, stderr } = self.command(arguments).output().unwrap();
+        let Output { status, stdout, stderr } = self.finish(arguments);
         let stderr = String::from_utf8_lossy(&stderr);
         assert!(stderr.contains(cause) && status.code() == Some(code), "{arguments}: {status}: {stderr}");
         assert!(stdout.is_empty() && self.files() == before, "{arguments} left {:?}", self.files());

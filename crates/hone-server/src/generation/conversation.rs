@@ -70,6 +70,7 @@ impl Fields {
             layout: ReplyLayout { thinking, calls },
             call_rule: tools.rule,
             thinking_budget,
+            is_new_text: ending != Ending::Open,
         })
     }
 

@@ -94,6 +94,8 @@ pub(crate) struct Prompts {
     layout: ReplyLayout,
     call_rule: CallRule,
     thinking_budget: Option<ThinkingBudget>,
+    /// Whether the reply starts a text, and does not go on with one.
+    is_new_text: bool,
 }
 
 /// A request that has been read and checked.
@@ -118,7 +120,7 @@ impl Fields {
         let count = "a positive whole number";
         let max_tokens = self.take("max_completion_tokens", count)?.or(self.take("max_tokens", count)?);
         let max_tokens = max_tokens.or((route == Route::Completions).then_some(DEFAULT_COMPLETION_TOKENS));
-        let Prompts { tokens: prompts, layout, call_rule, thinking_budget } = match route {
+        let Prompts { tokens: prompts, layout, call_rule, thinking_budget, is_new_text } = match route {
             Route::Completions => self.plain_prompts(engine, replies)?,
             Route::Chat => self.chat_prompt(engine.codec(), engine.limits().context, call)?,
         };
@@ -134,7 +136,7 @@ impl Fields {
             spelt_out: layout.marks().into_iter().filter_map(id_of).collect(),
             thinking_budget,
             ignore_eos: self.flag("ignore_eos")?.unwrap_or(false),
-            is_new_text: route == Route::Chat,
+            is_new_text,
             grammar: grammar.map_err(|error| ApiError::invalid(field.unwrap_or("tools"), error))?,
             logprobs: wanted.logprobs,
             prompt_logprobs: wanted.of_prompt(max_tokens),

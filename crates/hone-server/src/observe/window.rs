@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use hone_eval::load::Percentiles;
 use serde_json::{Value, json};
 
 use crate::lock;
@@ -23,12 +24,9 @@ impl Window {
         samples.push_back((Instant::now(), seconds));
     }
 
-    /// By nearest rank. Null if there is nothing recent.
+    /// Null if there is nothing recent.
     pub(super) fn percentiles(&self) -> Value {
-        let mut times: Vec<_> =
-            lock(&self.0).iter().filter(|(at, _)| at.elapsed() < SPAN).map(|(_, time)| *time).collect();
-        times.sort_by(f64::total_cmp);
-        let at = |percent: usize| times[(times.len() * percent).div_ceil(100) - 1];
-        if times.is_empty() { Value::Null } else { json!({"p50": at(50), "p95": at(95), "p99": at(99)}) }
+        let samples = lock(&self.0).clone();
+        json!(Percentiles::of(samples.into_iter().filter(|(at, _)| at.elapsed() < SPAN).map(|(_, time)| time)))
     }
 }
