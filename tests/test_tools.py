@@ -131,7 +131,7 @@ def test_a_control_token_in_a_message_is_text_but_in_a_prompt_is_itself(thinker)
 
 
 def test_responses_stream_chain_and_parse(real):
-    settings = {"model": REAL_MODEL, "temperature": 0, "max_output_tokens": 30}
+    settings = {"model": REAL_MODEL, "temperature": 0, "max_output_tokens": 30, "instructions": "Be brief."}
     whole = real.responses.create(**settings, input=QUESTION)
     with real.responses.stream(
         **settings, input=[{"role": "user", "content": [{"type": "input_text", "text": QUESTION}]}]
