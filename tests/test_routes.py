@@ -1,5 +1,6 @@
 """Several models in one server, against the command line and against the OpenAPI document."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -129,3 +130,27 @@ def test_requests_and_answers_are_as_the_openapi_document_says(server):
                     }
                     jsonschema.validate(value(), schema)
     server.json("/v2/repository/models/bert_tokens/load", {})
+
+
+def test_an_echo_keeps_control_tokens_and_fields_that_would_be_ignored_are_refused(client, server):
+    prompt = "a<|im_end|>b"
+    echoed = client.completions.create(model="smol", prompt=prompt, echo=True, logprobs=0, max_tokens=0).choices[0]
+    assert (echoed.text, echoed.logprobs.text_offset) == (prompt, [0, 1, 11])
+    chat = {"model": "smol", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    for route, body, field in [
+        ("chat/completions", chat, {"nvext": {"guided_choice": ["a"]}}),
+        ("chat/completions", chat, {"reasoning": {"effort": "none"}}),
+        ("embeddings", {"model": "bert", "input": "a"}, {"endianness": "big"}),
+        ("rerank", {"model": "bert_pairs", "query": "a", "documents": ["b"]}, {"use_activation": False}),
+    ]:
+        answer = server.send(f"/v1/{route}", body | field)
+        assert answer.status == 400 and next(iter(field)) in answer.text
+
+
+def test_models_loaded_one_by_one_get_like_shares_of_memory(serve, tiny_models, tmp_path):
+    for number in range(14):
+        shutil.copytree(tiny_models / "smol", tmp_path / f"m{number}/1")
+    with serve("--repository", tmp_path, "--load-model", "m0", "--max-memory", "1GB") as server:
+        assert [server.send(f"/v2/repository/models/m{number}/load", {}).status for number in range(1, 14)] == [
+            200
+        ] * 13

@@ -78,7 +78,13 @@ impl Onnx {
         let given = given.map(|(id, input)| Ok((id, to_value(input)?.into()))).collect::<Result<_>>()?;
         let ports: Vec<_> = self.outputs.iter().filter(|port| wanted.contains(&port.spec.name)).collect();
         let options = RunOptions::default().with_thread_pool(Some(Arc::clone(&self.pool)));
-        let values = self.model.run(given, &ports.iter().map(|port| port.id).collect::<Vec<_>>(), Some(options));
+        let ids: Vec<_> = ports.iter().map(|port| port.id).collect();
+        // Some operators panic on a value, such as a division that overflows.
+        let values =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.model.run(given, &ids, Some(options))));
+        let values = values
+            .map_err(|_| "an operator failed".to_owned())
+            .and_then(|values| values.map_err(|error| error.to_string()));
         // The graph loaded, so the likely cause is a value or a size in the request.
         let values =
             values.map_err(|error| Error::Request(format!("the model cannot run on these inputs: {error}")))?;

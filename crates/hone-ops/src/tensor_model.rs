@@ -41,7 +41,7 @@ impl TensorModel {
         let config = &entry.config;
         config.refuse(&["model_transaction_policy"], "an ONNX model")?;
         let threads = config.parameters().try_fold(threads, |threads, (key, value)| match (key, value.parse()) {
-            ("intra_op_thread_count", Ok(0)) => Ok(threads),
+            ("intra_op_thread_count", Ok(0)) | ("inter_op_thread_count", Ok(0 | 1)) => Ok(threads),
             ("intra_op_thread_count", Ok(count @ ..=1024)) => Ok(count),
             _ => Err(wrong(format_args!(
                 "has the parameter {key} = {value:?}; an ONNX model takes only intra_op_thread_count, up to 1024"

@@ -125,6 +125,9 @@ impl Constraint {
             Self::JsonSchema(_) => ("the JSON Schema", schema::explain(problem)),
             Self::Regex(_) => ("the regex", problem),
             Self::Choice(_) => ("the choice", problem),
+            Self::Lark(source) if source.contains("::=") => {
+                ("the grammar", format!("it must be Lark, and not GBNF: {problem}"))
+            }
             Self::Lark(_) => ("the grammar", problem),
         };
         RequestError::Constraint(format!("{what} cannot be enforced: {problem}"))

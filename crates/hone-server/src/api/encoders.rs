@@ -93,6 +93,8 @@ pub(crate) async fn embeddings(call: Caller, body: Body) -> Result<Json<Value>> 
         let reader = model.reader(&[Task::Embed]).ok_or_else(|| model.cannot("embed"))?;
         fields.refuse(&[
             ("embed_dtype", &["\"float32\""]),
+            ("endianness", &["\"native\"", "\"little\""]),
+            ("use_activation", if reader.embedding.normalizes { &["true"] } else { &["false"] }),
             ("normalize", if reader.embedding.normalizes { &["true"] } else { &["false"] }),
         ])?;
         let is_base64 = match fields.text("encoding_format")?.as_deref() {
@@ -148,6 +150,7 @@ pub(crate) async fn rerank(call: Caller, body: Body) -> Result<Json<Value>> {
             .collect::<Option<_>>()
             .ok_or_else(|| ApiError::invalid("documents", "documents must be texts"))?;
         Reader::check_count(documents.len(), "documents")?;
+        fields.refuse(&[("use_activation", &["true"]), ("activation", &["true"])])?;
         let tokenizing = Tokenizing::new(fields, reader, "documents")?;
         let alone = |roles: &[&str], text: &str| {
             tokenizing.text(&format!("{}{text}", reader.embedding.prompt_for(roles)), None)

@@ -48,6 +48,8 @@ const UNSUPPORTED: &Unsupported = &[
     ("repeat_penalty", &["1"]),
     ("typical_p", &["1"]),
     ("mirostat", &["0"]),
+    ("nvext", &["{}"]),
+    ("reasoning", &["{}"]),
     ("bad_words", &["[]"]),
     ("allowed_token_ids", &[]),
     ("early_stopping", &["false"]),
@@ -152,6 +154,12 @@ impl Fields {
         }
         let keeps_stop_string = self.flag("include_stop_str_in_output")?.unwrap_or(false);
         let keeps_thinking = self.flag("include_reasoning")?.unwrap_or(true);
+        if !keeps_thinking && layout.thinking.is_some() && wanted.logprobs.is_some() {
+            return Err(ApiError::invalid(
+                "logprobs",
+                "logprobs would show the thinking that include_reasoning leaves out",
+            ));
+        }
         Ok(Order {
             model,
             route,

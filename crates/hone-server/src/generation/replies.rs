@@ -65,6 +65,14 @@ impl Choice {
         text
     }
 
+    /// The same for a token of the prompt. A control token is spelt out, as it was sent.
+    fn echo(&mut self, token: u32, tokenizer: &Tokenizer) -> String {
+        let text = self.place(token, None, tokenizer);
+        let name = tokenizer.token_text(token).filter(|name| tokenizer.is_control(name)).unwrap_or_default();
+        self.offset += name.chars().count();
+        text + &name
+    }
+
     /// As OpenAI gives it.
     pub(crate) fn finish_reason(&self) -> Option<&'static str> {
         self.finish.map(|finish| if finish == Finish::Stop && self.calls > 0 { "tool_calls" } else { finish.name() })
@@ -76,6 +84,7 @@ impl Order {
         let Self { model, route, request, prompts, replies, wanted, layout, keeps_stop_string, keeps_thinking } = self;
         let ((sender, news), engine) = (unbounded_channel(), model.engine()?);
         let (tokenizer, submitted) = (Arc::clone(&engine.codec().tokenizer), Instant::now());
+        let leading = engine.codec().leading_token;
         let choice = |prompt: &Vec<u32>| {
             let (tokens, prompt_logprobs, finish, stop_string, calls, echo, offset, characters) = Default::default();
             let parser = ReplyParser::new(Arc::clone(&layout));
@@ -83,7 +92,10 @@ impl Order {
                 Choice { tokens, prompt_logprobs, finish, stop_string, calls, parser, echo, offset, characters };
             if wanted.echo {
                 choice.characters = TextStream::for_new_text(&tokenizer);
-                choice.echo = prompt.iter().map(|&token| choice.place(token, None, &tokenizer)).collect();
+                let (added, own) =
+                    prompt.split_at(usize::from(leading.is_some_and(|token| prompt.starts_with(&[token]))));
+                added.iter().for_each(|&token| drop(choice.place(token, None, &tokenizer)));
+                choice.echo = own.iter().map(|&token| choice.echo(token, &tokenizer)).collect();
             }
             choice
         };

@@ -47,7 +47,7 @@ pub(crate) async fn describe(call: Caller, rest: Rest) -> Result<Json<Value>> {
     Ok(Json(match &action[..] {
         "" if name == "stats" && app.models.versions(&name).is_err() => to_json(&control::statistics(app, "", "")?),
         "" => to_json(&control::metadata(app, &name, &version)?),
-        "ready" => json!({"name": app.models.find(&name, &version)?.name, "ready": true}),
+        "ready" => json!({"name": app.models.find_ready(&name, &version)?.name, "ready": true}),
         "config" => to_json(&app.models.find(&name, &version)?.config),
         "stats" => to_json(&control::statistics(app, &name, &version)?),
         _ => return Err(no_action("GET", "nothing, ready, config or stats")),

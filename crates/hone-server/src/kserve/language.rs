@@ -143,6 +143,12 @@ pub(super) async fn generate(
             parameters.into_iter().map(|(name, value)| (name.clone(), unquoted(&name, value))).collect::<Map<_, _>>(),
         );
         fields.refuse(&[("logprobs", &[]), ("prompt_logprobs", &[]), ("echo", &["false"])])?;
+        fields.refuse(&[
+            ("return_finish_reason", &["false"]),
+            ("return_logprobs", &["false"]),
+            ("return_cumulative_logprob", &["false"]),
+        ])?;
+        fields.refuse(&[("return_num_input_tokens", &["false"]), ("return_num_output_tokens", &["false"])])?;
         let is_streamed = fields.flag("stream")?.or(streams).unwrap_or(false);
         match (is_streamed, streams, fields.flag(EXCLUDES_INPUT)?) {
             (true, None, _) => Err(ApiError::bad_request("stream needs generate_stream, or a gRPC stream")),

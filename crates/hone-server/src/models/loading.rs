@@ -134,6 +134,10 @@ impl Registry {
         let mut needs: std::collections::VecDeque<_> = plans.iter().flat_map(Plan::needs).collect();
         // A share is kept for reloading, or for other programs where no limit was given.
         let spare = u64::from(self.repository.is_some() || self.sources.settings.engine.max_memory.is_none());
+        let reserve = Upcoming {
+            bytes: needs.iter().filter(|need| need.shares == 0 && spare > 0).map(|need| need.bytes).max().unwrap_or(0),
+            shares: self.unloaded_language_models(&plans),
+        };
         for Plan { name, entry, checkpoints } in plans {
             let (mut checkpoints, mut versions) = (checkpoints.into_iter(), Vec::new());
             for (version, path) in &entry.versions {
@@ -145,7 +149,13 @@ impl Registry {
                     (*version, path),
                     &entry,
                     checkpoints.next(),
-                    (bytes, Upcoming { bytes: later, shares }),
+                    (
+                        bytes,
+                        [
+                            Upcoming { bytes: later + reserve.bytes, shares: shares + reserve.shares },
+                            Upcoming { bytes: later, shares },
+                        ],
+                    ),
                 );
                 versions.push(Arc::new(built.map_err(|problem| match self.is_single() {
                     true => ApiError::bad_request(problem),
@@ -161,6 +171,15 @@ impl Registry {
         Ok(())
     }
 
+    /// Those of the repository that may be loaded later, and would each want a share.
+    fn unloaded_language_models(&self, plans: &[Plan]) -> u64 {
+        let Some(repository) = &self.repository else { return 0 };
+        let is_unloaded = |name: &&String| self.versions(name).is_err() && plans.iter().all(|plan| plan.name != **name);
+        let is_language =
+            |name: &&String| repository.read(name, None).is_ok_and(|entry| entry.backend == hone_ops::Backend::Hone);
+        repository.names().unwrap_or_default().iter().filter(is_unloaded).filter(is_language).count() as u64
+    }
+
     /// Whether the only model that there can be is being loaded, with no copy of it in memory.
     fn is_single(&self) -> bool {
         let is_alone = lock(&self.alive).iter().all(|model| model.strong_count() == 0);
@@ -173,7 +192,7 @@ impl Registry {
         (version, path): (u64, &Path),
         entry: &Entry,
         language: Option<(Checkpoint, TextSettings)>,
-        (bytes, upcoming): (u64, Upcoming),
+        (bytes, upcoming): (u64, [Upcoming; 2]),
     ) -> Result<Served, Failure> {
         let (statistics, config) = (Arc::<Statistics>::default(), &entry.config);
         let origin = language.as_ref().map(|(model, _)| (model.architecture, model.revision.clone()));
@@ -229,6 +248,20 @@ impl Registry {
         Ok(ensemble)
     }
 
+    /// An ensemble is ready only while all its members are.
+    pub(crate) fn find_ready(&self, name: &str, version: &str) -> Result<Arc<Served>> {
+        let mut unchecked = vec![self.find(name, version)?];
+        let (found, mut seen) = (Arc::clone(&unchecked[0]), std::collections::HashSet::new());
+        while let Some(model) = unchecked.pop() {
+            if let Backend::Ensemble(ensemble) = &model.backend
+                && seen.insert((model.name.clone(), model.version))
+            {
+                unchecked.extend(ensemble.members().map(|member| self.member(member)).collect::<Result<Vec<_>>>()?);
+            }
+        }
+        Ok(found)
+    }
+
     pub(crate) fn member(&self, member: hone_ops::Member<'_>) -> Result<Arc<Served>> {
         self.find(member.name, &member.version.map_or(String::new(), |version| version.to_string()))
     }
@@ -238,7 +271,7 @@ impl Registry {
         checkpoint: Checkpoint,
         settings: &TextSettings,
         weights: u64,
-        upcoming: Upcoming,
+        [possible, certain]: [Upcoming; 2],
     ) -> Result<(Backend, Reservation), Failure> {
         let draft = settings
             .draft
@@ -248,17 +281,24 @@ impl Registry {
         let weights = weights + draft.as_ref().map_or(0, |draft| draft.graph.resident_bytes());
         // An engine's limit is for the whole process, so it is told what that holds already.
         let (resident, is_single) = (Memory::now().resident, self.is_single());
-        let share = Some(resident + self.memory.allowance(weights, upcoming));
-        let options =
-            EngineOptions { max_memory: if is_single { settings.engine.max_memory } else { share }, ..settings.engine };
+        let leaving = |upcoming| {
+            let share = Some(resident + self.memory.allowance(weights, upcoming));
+            EngineOptions { max_memory: if is_single { settings.engine.max_memory } else { share }, ..settings.engine }
+        };
+        // Room is left for what may come, unless that costs this model some of its context.
+        let fit = leaving(possible).fit(&checkpoint, draft.as_ref(), &*self.sources.device);
+        let is_enough =
+            fit.is_ok_and(|(limits, _)| limits.context == settings.engine.context.unwrap_or(checkpoint.context));
+        let options = leaving(if is_enough { possible } else { certain });
         match Engine::load(checkpoint, draft, &self.sources.device, options) {
             Ok(engine) => {
                 let reservation = self.memory.take(engine.memory().limit.saturating_sub(resident));
                 Ok((Backend::Generator(Box::new(engine)), reservation))
             }
-            Err(hone_engine::Error::MemoryLimit { needed, .. }) if !is_single => {
-                Err(self.memory.shortage(needed.saturating_sub(resident)).into())
-            }
+            Err(hone_engine::Error::MemoryLimit { needed, .. }) if !is_single => Err(self
+                .memory
+                .shortage(needed.saturating_sub(resident), self.memory.allowance(weights, certain))
+                .into()),
             Err(error) => Err(error.into()),
         }
     }

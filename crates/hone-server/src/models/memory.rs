@@ -46,7 +46,7 @@ impl Ledger {
     pub(super) fn reserve(&self, bytes: u64) -> Result<Reservation, String> {
         match bytes <= self.free() {
             true => Ok(self.take(bytes)),
-            false => Err(self.shortage(bytes)),
+            false => Err(self.shortage(bytes, self.free())),
         }
     }
 
@@ -55,11 +55,9 @@ impl Ledger {
         Reservation(bytes, Arc::clone(&self.reserved))
     }
 
-    pub(super) fn shortage(&self, needed: u64) -> String {
-        let (needed, free) = (bytes_text(needed), bytes_text(self.free()));
-        format!(
-            "it needs {needed} of memory, and {free} is left for it and any to come; unload a model, or raise --max-memory"
-        )
+    pub(super) fn shortage(&self, needed: u64, share: u64) -> String {
+        let (needed, share) = (bytes_text(needed), bytes_text(share.min(self.free())));
+        format!("it needs {needed} of memory, and {share} is left for it; unload a model, or raise --max-memory")
     }
 }
 

@@ -50,6 +50,7 @@ pub(super) fn into_chat(fields: &mut Fields, call: &Call) -> Result<()> {
     ] {
         fields.set(name, value);
     }
+    thinking.refuse(&[("display", &["\"summarized\""])])?;
     thinking.log_rest("thinking.", &call.app);
     output.log_rest("output_config.", &call.app);
     Ok(())

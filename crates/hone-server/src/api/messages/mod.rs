@@ -31,6 +31,7 @@ pub(crate) async fn count_tokens(call: Caller, body: Body) -> Result<Json<Value>
     let counted = call.with_fields(body, "messages", |call, fields| {
         let model = fields.model(call, Served::generates)?;
         input::into_chat(fields, call)?;
+        fields.texts("stop")?;
         let engine = model.engine()?;
         Ok(fields.chat_prompt(engine.codec(), engine.limits().context, call)?.tokens[0].len())
     });

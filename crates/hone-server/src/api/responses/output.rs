@@ -78,7 +78,7 @@ impl Output {
         let usage = replies.is_finished().then(|| {
             json!({
                 "input_tokens": replies.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": replies.savings().cached_tokens},
+                "input_tokens_details": {"cached_tokens": replies.savings().cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": replies.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": replies.thinking_tokens},
                 "total_tokens": replies.prompt_tokens + replies.completion_tokens,

@@ -94,7 +94,7 @@ impl GrpcInferenceService for Service {
 
     async fn model_ready(&self, request: Request<ModelName>) -> Answer<Verdict> {
         let ModelName { name, version } = request.get_ref();
-        self.answer(Ok(Verdict { holds: self.0.app.models.find(name, version).is_ok() }))
+        self.answer(Ok(Verdict { holds: self.0.app.models.find_ready(name, version).is_ok() }))
     }
 
     async fn model_metadata(&self, request: Request<ModelName>) -> Answer<proto::ModelMetadata> {
