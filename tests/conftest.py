@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from live_server import running
 
 ROOT = Path(__file__).resolve().parent.parent
 HONE = os.environ.get("HONE", str(ROOT / "target/release/hone"))
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 QUESTION = "What is the capital of France?"
 
 
@@ -90,3 +92,16 @@ def main_job(scratch):
             yield output, json.loads(Path(f"{output}.report.json").read_text()), log[-1].split()[3]
         finally:
             job.kill()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need the chromium package"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

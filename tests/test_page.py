@@ -2,12 +2,10 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 MARKUP_NAME = f"qwen3{MARKUP}"
@@ -40,14 +38,6 @@ if a < b:
 def url(serve, tiny_models):
     with serve(tiny_models / "smol", tiny_models / "qwen3", "--served-model-name", "smol", MARKUP_NAME) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need the chromium package"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
 
 
 @pytest.fixture

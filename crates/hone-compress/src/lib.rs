@@ -48,6 +48,9 @@ pub struct Settings {
     pub calibration_tokens: usize,
     /// Text to measure on. Without it, the end of the calibration text is kept out for that.
     pub held_out: Option<PathBuf>,
+    /// Which columns of those two to read, and whether to pass over bad rows.
+    pub fields: hone_io::rows::FieldNames,
+    pub skips_bad_rows: bool,
     pub seed: u64,
     pub output: PathBuf,
 }

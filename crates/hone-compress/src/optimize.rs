@@ -188,7 +188,7 @@ impl Job<'_> {
 
     fn run(&self, given: GivenTexts, work: &WorkFolder) -> Result<Report> {
         let Self { source, settings, resources, .. } = *self;
-        let mut notes = [self.input_notes(), source.llama_cpp_caveats()?].concat();
+        let mut notes = [self.input_notes(), given.notes.clone(), source.llama_cpp_caveats()?].concat();
         notes.iter().for_each(|note| tracing::warn!("{note}"));
         let texts = given.complete(source, settings, work, resources)?;
         let quantizer = Quantizer { source, target: &self.target, method: settings.method, work, resources };
@@ -234,13 +234,6 @@ impl Job<'_> {
             self.source.graph.weights.iter().any(|weight| !weight.format.is_float()).then(|| {
                 "The source was already quantized. The loss shown comes on top of what it had lost.".to_owned()
             });
-        let structured = self.settings.calibration.iter().chain(&self.settings.held_out).filter(|path| {
-            let extension = path.extension().unwrap_or_default();
-            ["json", "jsonl", "csv", "tsv"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-        });
-        let structured = structured.map(|path| {
-            format!("{} was read as plain text, with its keys, quotes and escapes.", FileRecord::name_of(path))
-        });
-        unfit.into_iter().chain(requantized).chain(structured).collect()
+        unfit.into_iter().chain(requantized).collect()
     }
 }

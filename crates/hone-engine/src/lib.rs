@@ -1,5 +1,6 @@
 //! Models loaded on a device, and the scheduler that generates text with them.
 
+mod answer;
 mod beams;
 mod constraint;
 mod encoder;
@@ -9,8 +10,10 @@ mod limits;
 mod memory;
 mod model;
 mod pages;
+pub mod remote;
 mod request;
 mod scheduler;
+mod scorer;
 mod sequence;
 mod speculation;
 mod states;
@@ -21,6 +24,7 @@ mod voice;
 
 use hone_io::bytes_text;
 
+pub use answer::{Answer, Prompt, Question, Respondent};
 pub use constraint::{CallRule, Constraint, Grammar, Grammars};
 pub use encoder::{Encoder, Entity, TextReader, cosine, entities};
 pub use engine::{Activity, Engine, EngineOptions};
@@ -30,6 +34,7 @@ pub use memory::MemoryPlan;
 pub use model::{LoadOptions, Model};
 pub use request::{Beams, Event, Finish, Listener, Penalties, Request, RequestError, Savings, ThinkingBudget};
 pub use scheduler::Scheduler;
+pub use scorer::{Scored, Scorer};
 pub use speculation::{DraftModel, Speculation};
 
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +68,8 @@ pub enum Error {
     Constraint(String),
     #[error("too many requests are waiting; try again when some have finished")]
     QueueFull,
+    #[error("{0}")]
+    Remote(String),
     #[error("the engine failed: {0}")]
     Engine(String),
 }

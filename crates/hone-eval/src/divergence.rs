@@ -115,6 +115,12 @@ fn score(original: &[f32], changed: &[f32], targets: &[u32]) -> Totals {
     totals
 }
 
+/// For each token: its KL, its surprise to the original and to the changed model, and whether their likeliest agree.
+pub(crate) fn of_token(original: &[f32], changed: &[f32], target: u32) -> [f32; 4] {
+    let Totals { kl, original_surprise, changed_surprise, agreements, .. } = score(original, changed, &[target]);
+    [kl.max(0.0), original_surprise, changed_surprise, agreements].map(|value| value as f32)
+}
+
 fn summarize(windows: &[Totals], blocks: Vec<StageError>) -> Divergence {
     let tokens: f64 = windows.iter().map(|window| window.tokens).sum();
     let mean = |field: fn(&Totals) -> f64| windows.iter().map(field).sum::<f64>() / tokens;

@@ -1,10 +1,48 @@
 //! Measurements of quality and speed.
 
+pub mod blind;
+pub mod comparison;
+pub mod corpus;
+mod data;
 mod divergence;
+mod evaluation;
+mod gate;
+pub mod judge;
+pub mod labels;
 pub mod load;
 mod profile;
+mod scores;
 mod speed;
+mod subject;
+pub mod task;
+pub mod text;
 
+pub use data::Data;
 pub use divergence::{Divergence, StageError, compare};
+pub use evaluation::Evaluation;
+pub use gate::{Gate, Verdict};
 pub use profile::{Profile, Rates, Run};
 pub use speed::{WORKLOADS, Workload, median};
+pub use subject::{Bench, Subject};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Engine(#[from] hone_engine::Error),
+    #[error("{source}{}", if matches!(source, hone_io::Error::BadRow { .. }) { SKIP_HINT } else { "" })]
+    Io {
+        #[from]
+        source: hone_io::Error,
+    },
+    #[error(transparent)]
+    Model(#[from] hone_models::Error),
+    /// The settings contradict each other or the data.
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+const SKIP_HINT: &str = "\nMend it, or pass --skip-bad-rows to leave such rows out.";
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,10 +1,13 @@
-//! Reading users' files, atomic writes, resumable work, and what the machine has room for.
+//! Reading users' files, atomic writes, resumable work, HTTP's basics, and what the machine has room for.
 
 mod atomic;
 mod digest;
+pub mod http;
+mod journal;
+pub mod literal;
 pub mod machine;
 mod progress;
-mod rows;
+pub mod rows;
 mod text;
 mod work;
 
@@ -12,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 pub use atomic::{AtomicFile, is_same_file, with_suffix, write_atomically};
 pub use digest::{Sha256, sha256_file};
+pub use journal::Journal;
 pub use progress::{Progress, Quiet};
 pub use rows::{TextRow, read_text_rows};
 pub use text::{decode_text, read_json, read_text};
@@ -23,6 +27,8 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, source: std::io::Error },
     #[error("{}: {problem}", path.display())]
     Content { path: PathBuf, problem: String },
+    #[error("{}: {problem}", path.display())]
+    BadRow { path: PathBuf, problem: String },
     #[error(
         "not enough disk space in {}: {} is needed and {} is free; free some, or write somewhere else",
         folder.display(), bytes_text(*needed), bytes_text(*free)

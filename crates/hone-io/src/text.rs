@@ -1,12 +1,17 @@
 //! Text files as people save them.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use crate::{Error, IoContext, bytes_text};
+
+/// An encoding is judged from this much.
+pub(crate) const CHUNK_BYTES: u64 = 256 << 10;
+/// Stands for bytes that could not be decoded. It is in no valid UTF-8.
+const FAULT: u8 = 0xff;
 
 /// Reads a text file of at most `limit` bytes; see [`decode_text`].
 pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
@@ -29,32 +34,144 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path, limit: u64) -> Res
 
 /// Decodes UTF-8, UTF-16 or Windows-1252, drops a byte-order mark, and ends every line with `\n`.
 pub fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    let (encoding, body) = match Encoding::for_bom(bytes) {
-        Some((encoding, mark)) => (encoding, &bytes[mark..]),
-        None => (guess_encoding(bytes)?, bytes),
-    };
-    let Some(text) = encoding.decode_without_bom_handling_and_without_replacement(body) else {
-        let lossy = encoding.decode_without_bom_handling(body).0;
-        let line = lossy.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
-        return Err(format!("line {line} is not valid {}; save the file as UTF-8", encoding.name()));
-    };
-    if text.contains('\0') {
-        return Err("it is not plain text, since it has NUL bytes; unpack or convert it first".to_owned());
-    }
-    // DOS tools end a file with this mark.
-    let text = text.strip_suffix('\x1a').unwrap_or(&text);
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.to_owned() })
+    let mut text = Vec::new();
+    Decoded::new(bytes).read_to_end(&mut text).map_err(|error| error.to_string())?;
+    whole_text(text)
 }
 
-fn guess_encoding(bytes: &[u8]) -> Result<&'static Encoding, String> {
-    // UTF-16 without a mark shows in the zero high bytes of spaces and Latin letters.
+/// For all that a [`Decoded`] gave.
+pub(crate) fn whole_text(bytes: Vec<u8>) -> Result<String, String> {
+    String::from_utf8(bytes).map_err(|error| {
+        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        format!("line {} {UNDECODABLE}", 1 + before.iter().filter(|&&byte| byte == b'\n').count())
+    })
+}
+
+pub(crate) const UNDECODABLE: &str = "is not valid UTF-8 or UTF-16; save the file as UTF-8";
+
+/// [`decode_text`] as a stream. Damaged bytes stay invalid, so that they spoil only their own row.
+pub(crate) struct Decoded<R> {
+    source: R,
+    /// `None` while all has been ASCII.
+    decoder: Option<Decoder>,
+    text: Vec<u8>,
+    consumed: usize,
+    is_at_start: bool,
+    follows_return: bool,
+    has_ended: bool,
+}
+
+impl<R: Read> Decoded<R> {
+    pub(crate) fn new(source: R) -> Self {
+        let (decoder, text, consumed, follows_return, has_ended) = Default::default();
+        Self { source, decoder, text, consumed, is_at_start: true, follows_return, has_ended }
+    }
+
+    fn next_chunk(&mut self) -> io::Result<()> {
+        let (mut chunk, refuse) = (Vec::new(), |problem: String| io::Error::new(io::ErrorKind::InvalidData, problem));
+        self.has_ended = (self.source.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? as u64) < CHUNK_BYTES;
+        let mut body = &chunk[..];
+        if std::mem::take(&mut self.is_at_start)
+            && let Some((encoding, mark)) = Encoding::for_bom(body).or_else(|| Some((bare_utf16(body)?, 0)))
+        {
+            (self.decoder, body) = (Some(encoding.new_decoder_without_bom_handling()), &body[mark..]);
+        }
+        let is_wide = self.decoder.as_ref().is_some_and(|decoder| !decoder.encoding().is_ascii_compatible());
+        if !is_wide && body.contains(&0) {
+            return Err(refuse(BINARY.into()));
+        }
+        // A character that the chunk's end cuts is no fault.
+        let whole = match self.has_ended {
+            true => body,
+            false => &body[..body.iter().rposition(u8::is_ascii).unwrap_or(0)],
+        };
+        match self.decoder.as_ref().map(Decoder::encoding) {
+            None if !whole.is_ascii() || whole.is_empty() => {
+                self.decoder = Some(guess_encoding(whole).map_err(refuse)?.new_decoder_without_bom_handling());
+            }
+            // The few bytes beyond `whole` cannot decide alone.
+            None if !body.is_ascii() => {
+                self.has_ended = (self.source.by_ref().take(4096).read_to_end(&mut chunk)?) < 4096;
+                body = &chunk;
+                self.decoder = Some(guess_encoding(body).map_err(refuse)?.new_decoder_without_bom_handling());
+            }
+            Some(known) if known == WINDOWS_1252 && !whole.is_ascii() && str::from_utf8(whole).is_ok() => {
+                return Err(refuse("it mixes Windows-1252 and UTF-8; save the file as UTF-8".into()));
+            }
+            _ => {}
+        }
+        self.decode(body);
+        if is_wide && self.text.contains(&0) {
+            return Err(refuse(BINARY.into()));
+        }
+        self.end_lines();
+        Ok(())
+    }
+
+    fn decode(&mut self, mut body: &[u8]) {
+        (self.text, self.consumed) = (Vec::new(), 0);
+        let Some(decoder) = &mut self.decoder else { return self.text.extend(body) };
+        let mut buffer = vec![0; 3 * body.len() + 16];
+        loop {
+            let (result, read, written) = decoder.decode_to_utf8_without_replacement(body, &mut buffer, self.has_ended);
+            self.text.extend(&buffer[..written]);
+            body = &body[read..];
+            match result {
+                DecoderResult::InputEmpty => return,
+                DecoderResult::Malformed(..) => self.text.push(FAULT),
+                DecoderResult::OutputFull => {}
+            }
+        }
+    }
+
+    fn end_lines(&mut self) {
+        // DOS tools end a file with this mark.
+        self.text.pop_if(|last| self.has_ended && *last == 0x1a);
+        if self.follows_return || self.text.contains(&b'\r') {
+            self.text.retain_mut(|byte| {
+                let is_second_half = std::mem::replace(&mut self.follows_return, *byte == b'\r') && *byte == b'\n';
+                *byte = if *byte == b'\r' { b'\n' } else { *byte };
+                !is_second_half
+            });
+        }
+    }
+}
+
+impl<R: Read> BufRead for Decoded<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.consumed == self.text.len() && !self.has_ended {
+            self.next_chunk()?;
+        }
+        Ok(&self.text[self.consumed..])
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.consumed += amount;
+    }
+}
+
+impl<R: Read> Read for Decoded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.fill_buf()?.read(buffer)?;
+        self.consume(len);
+        Ok(len)
+    }
+}
+
+const BINARY: &str = "it is not plain text, since it has NUL bytes; unpack or convert it first";
+
+/// UTF-16 without a mark shows in the zero high bytes of spaces and Latin letters.
+fn bare_utf16(bytes: &[u8]) -> Option<&'static Encoding> {
     let start = &bytes[..bytes.len().min(4096)];
     let zeros = |offset: usize| start.iter().skip(offset).step_by(2).filter(|&&byte| byte == 0).count();
     match (zeros(0), zeros(1)) {
-        (even, odd) if odd > start.len() / 16 && odd > 8 * even => return Ok(UTF_16LE),
-        (even, odd) if even > start.len() / 16 && even > 8 * odd => return Ok(UTF_16BE),
-        _ => {}
+        (even, odd) if odd > start.len() / 16 && odd > 8 * even => Some(UTF_16LE),
+        (even, odd) if even > start.len() / 16 && even > 8 * odd => Some(UTF_16BE),
+        _ => None,
     }
+}
+
+fn guess_encoding(bytes: &[u8]) -> Result<&'static Encoding, String> {
     // Windows-1252 seldom forms a valid multi-byte sequence, so a file with more of those than faults is damaged UTF-8.
     let (mut sequences, mut faults) = (0, 0);
     for chunk in bytes.utf8_chunks() {

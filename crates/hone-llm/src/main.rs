@@ -4,6 +4,7 @@ mod commands;
 mod decoding;
 mod log;
 mod options;
+mod results;
 mod terminal;
 mod texts;
 
@@ -33,6 +34,11 @@ enum Command {
     Embed(commands::embed::Args),
     /// Label texts or the words in them, or rank texts for a query
     Classify(commands::classify::Args),
+    /// Score models, predictions and responses, with the uncertainty of each figure
+    #[command(subcommand)]
+    Eval(Box<commands::eval::Command>),
+    /// Hold two evaluations against each other, row by row
+    Compare(commands::compare::Args),
     /// Measure a model's prefill and decode speed, or a server's under load
     Bench(Box<commands::bench::Args>),
     /// Show where a model's time goes, op by op, beside the most that this machine can do
@@ -44,6 +50,12 @@ enum Command {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     log::show();
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !hone_io::rows::is_guarding_panics() {
+            report_panic(panic);
+        }
+    }));
     // Unhandled, a limit on file size kills the process. Handled, it fails the write like a full disk.
     #[cfg(unix)]
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default()).ok();
@@ -53,6 +65,8 @@ fn main() -> ExitCode {
         Command::Chat(args) => commands::chat::run(*args),
         Command::Embed(args) => commands::embed::run(args),
         Command::Classify(args) => commands::classify::run(args),
+        Command::Eval(command) => commands::eval::run(*command),
+        Command::Compare(args) => commands::compare::run(args),
         Command::Bench(args) => commands::bench::run(*args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
@@ -67,7 +81,9 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             terminal::say(format_args!("error: {error}"));
-            ExitCode::from(if error.is::<options::Usage>() { 2 } else { 1 })
+            let is_usage =
+                error.is::<options::Usage>() || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)));
+            ExitCode::from(if error.is::<results::Unmet>() { 3 } else { 1 + u8::from(is_usage) })
         }
     }
 }

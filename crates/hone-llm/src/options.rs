@@ -7,6 +7,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use hone_cpu::Cpu;
 use hone_engine::{EngineOptions, LoadOptions};
 use hone_graph::KvType;
+use hone_io::rows::FieldNames;
 use hone_models::{Checkpoint, Hub};
 
 use crate::Result;
@@ -49,6 +50,30 @@ impl PrecisionArg {
     }
 }
 
+/// For rows that may be texts or conversations.
+#[derive(clap::Args)]
+pub struct FieldArgs {
+    /// The field or column with each row's text [default: text, or a conversation in any usual shape]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["prompt_field", "response_field"])]
+    text_field: Option<String>,
+    /// The field or column with each row's prompt
+    #[arg(long, value_name = "NAME")]
+    prompt_field: Option<String>,
+    /// The field or column with each row's response
+    #[arg(long, value_name = "NAME")]
+    response_field: Option<String>,
+}
+
+impl FieldArgs {
+    pub fn names(&self) -> FieldNames {
+        FieldNames {
+            text: self.text_field.clone(),
+            prompt: self.prompt_field.clone(),
+            response: self.response_field.clone(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum DeviceName {
     /// The best that this build has, which is the CPU
@@ -67,6 +92,10 @@ pub struct DeviceArgs {
 }
 
 impl DeviceArgs {
+    pub fn has_threads(&self) -> bool {
+        self.threads.is_some()
+    }
+
     pub fn start(&self) -> Result<Arc<Cpu>> {
         let threads = self.threads.map_or_else(hone_io::machine::default_threads, usize::from);
         match self.device {
@@ -88,6 +117,10 @@ fn kv_types() -> impl TypedValueParser<Value = KvType> {
 }
 
 impl CacheArgs {
+    pub fn is_given(&self) -> bool {
+        self.kv_type.is_some()
+    }
+
     pub fn load_options(&self) -> LoadOptions {
         LoadOptions { kv_type: self.kv_type.unwrap_or_default(), ..LoadOptions::default() }
     }
@@ -141,7 +174,7 @@ impl EngineArgs {
     /// One that was given, and that a model which embeds or classifies has no use for.
     pub fn option_for_generating(&self) -> Option<&'static str> {
         let options = [
-            ("--kv-type", self.cache.kv_type.is_some()),
+            ("--kv-type", self.cache.is_given()),
             ("--no-prefix-cache", self.no_prefix_cache),
             ("--draft", self.draft.is_some()),
             ("--draft-tokens", self.draft_tokens.is_some()),

@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use hone_io::rows::Example;
+
 use crate::chat::Shield;
 use crate::gguf::Metadata;
-use crate::{ChatTemplate, Conversation, Error, Marked, Message, Result, Thinking, Tokenizer};
+use crate::{ChatTemplate, Conversation, Ending, Error, Marked, Message, Result, Thinking, Tokenizer};
 
 pub(crate) const BOS_KEY: &str = "tokenizer.ggml.bos_token_id";
 pub(crate) const ADD_BOS_KEY: &str = "tokenizer.ggml.add_bos_token";
@@ -151,6 +153,18 @@ impl Codec {
         let mark = self.shield.get_or_init(|| template.shield(&self.tokenizer)).apply(&mut conversation)?;
         let (text, thinking) = template.render_whole(conversation)?;
         Ok((self.encode_within_reason(&text, Some(mark).filter(|&mark| text.contains(mark)), context)?, thinking))
+    }
+
+    /// A text as it is, and a conversation as the model reads it.
+    pub fn text_of(&self, example: Example) -> Result<String> {
+        let Some((template, messages)) = self.template.as_ref().zip(example.messages()) else {
+            return Ok(example.into_text());
+        };
+        let text =
+            template.render_whole(Conversation { messages, ending: Ending::Closed, ..Conversation::default() })?.0;
+        // Whoever tokenizes it adds the leading token.
+        let leading = self.leading_token.and_then(|id| self.tokenizer.token_text(id)).unwrap_or_default();
+        Ok(text.strip_prefix(&leading).unwrap_or(&text).to_owned())
     }
 
     /// The most memory that encoding a prompt for `context` takes.

@@ -3,6 +3,7 @@
 mod html;
 mod page;
 mod plot;
+mod sheet;
 mod text;
 
 use std::path::{Path, PathBuf};
@@ -10,8 +11,9 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-pub use page::Page;
-pub use plot::{Plot, Series};
+pub use page::{Page, STYLE};
+pub use plot::{Plot, Range, Series};
+pub use sheet::Sheet;
 pub use text::{number, table};
 
 /// Raised when a field changes its meaning or goes; new fields do not raise it.

@@ -1,9 +1,9 @@
 //! One HTML page with no scripts and no outside resources. Everything put on it is escaped.
 
-use crate::Plot;
 use crate::plot::Scale;
+use crate::{Plot, Range};
 
-const STYLE: &str = include_str!("report.css");
+pub const STYLE: &str = include_str!("report.css");
 
 pub(crate) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
@@ -36,8 +36,25 @@ impl Page {
         headings: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) {
-        let rows: String = rows.into_iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", &row))).collect();
-        self.0 += &format!("<table class=\"{class}\">\n<tr>{}</tr>\n{rows}</table>\n", each_in("th", &headings));
+        self.table_of(class, &headings, &Vec::from_iter(rows));
+    }
+
+    pub(crate) fn table_of(
+        &mut self,
+        class: &'static str,
+        headings: &[impl AsRef<str>],
+        rows: &[impl AsRef<[String]>],
+    ) {
+        let rows: String = rows.iter().map(|row| format!("<tr>{}</tr>\n", each_in("td", row.as_ref()))).collect();
+        self.0 += &format!("<table class=\"{class}\">\n<tr>{}</tr>\n{rows}</table>\n", each_in("th", headings));
+    }
+
+    pub(crate) fn paragraph(&mut self, text: &str) {
+        self.0 += &(each_in("p", &[text]) + "\n");
+    }
+
+    pub(crate) fn ranges(&mut self, ranges: &[Range]) {
+        self.0 += &crate::plot::ranges_to_html(ranges);
     }
 
     /// An empty list is left out, with its heading.

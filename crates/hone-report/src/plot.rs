@@ -1,4 +1,4 @@
-//! Line plots, drawn as inline SVG.
+//! Line plots and intervals, drawn as inline SVG.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,8 @@ const LEFT: f64 = 64.0;
 const RIGHT: f64 = WIDTH - 16.0;
 const TOP: f64 = 16.0;
 const BOTTOM: f64 = HEIGHT - 48.0;
+/// More would hide their line.
+const MOST_MARKED_POINTS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plot {
@@ -23,6 +25,14 @@ pub struct Plot {
 pub struct Series {
     pub name: String,
     pub points: Vec<(f64, f64)>,
+}
+
+/// A figure with its uncertainty.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Range {
+    pub name: String,
+    pub value: f64,
+    pub interval: Option<[f64; 2]>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,7 +104,7 @@ impl Plot {
             let (class, name) = (format!("series-{}", index % 10), escape(&series.name));
             let line: Vec<_> = series.points.iter().map(|&(x, y)| format!("{:.1},{:.1}", x_of(x), y_of(y))).collect();
             svg += &format!(r#"<g class="{class}"><polyline points="{}"/>"#, line.join(" "));
-            for &(x, y) in &series.points {
+            for &(x, y) in series.points.iter().filter(|_| series.points.len() <= MOST_MARKED_POINTS) {
                 let (cx, cy, x, y) = (x_of(x), y_of(y), (x * 100.0).round() / 100.0, crate::number(y, 3));
                 svg +=
                     &format!(r#"<circle cx="{cx:.1}" cy="{cy:.1}" r="3"><title>{name}: {y} at {x}</title></circle>"#);
@@ -107,4 +117,28 @@ impl Plot {
              <svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"{title}\">{svg}</svg>\n"
         )
     }
+}
+
+/// A row for each, with a dot on a line.
+pub(crate) fn ranges_to_html(ranges: &[Range]) -> String {
+    const NAMES: f64 = 220.0;
+    let ends = ranges.iter().flat_map(|range| range.interval.into_iter().flatten().chain([range.value]));
+    let (axis, bottom) = (Axis::around(Scale::Linear, ends), 24.0 * ranges.len() as f64 + 8.0);
+    let (x_of, mut svg) = (|x| axis.place(x, NAMES, RIGHT), String::new());
+    for (value, label) in axis.ticks() {
+        let (x, y) = (x_of(value), bottom + 16.0);
+        svg += &format!(
+            r#"<path class="grid" d="M{x:.1} 0V{bottom}"/><text x="{x:.1}" y="{y}" text-anchor="middle">{label}</text>"#
+        );
+    }
+    for (row, Range { name, value, interval }) in ranges.iter().enumerate() {
+        let (y, [low, high], x) = (16 + 24 * row, interval.unwrap_or([*value; 2]).map(x_of), x_of(*value));
+        // The ends of long names differ more often than their starts.
+        let cut = name.char_indices().rev().nth(32).map_or(name.clone(), |(at, _)| format!("…{}", &name[at..]));
+        svg += &format!(r#"<text x="{}" y="{y}" dy="4" text-anchor="end">{}</text>"#, NAMES - 12.0, escape(&cut));
+        svg += &format!(
+            r#"<g class="series-0"><polyline points="{low:.1},{y} {high:.1},{y}"/><circle cx="{x:.1}" cy="{y}" r="4"/></g>"#
+        );
+    }
+    format!("<svg viewBox=\"0 0 {WIDTH} {}\" role=\"img\" aria-label=\"The table above\">{svg}</svg>\n", bottom + 24.0)
 }

@@ -17,9 +17,13 @@ pub fn number(value: f64, digits: i32) -> String {
 
 /// Aligned columns: the first `text_columns` to the left, and the rest to the right.
 pub fn table<const N: usize>(headings: [&str; N], text_columns: usize, rows: &[[String; N]]) -> String {
-    let headings = headings.map(str::to_owned);
-    let lines = || std::iter::once(&headings).chain(rows);
-    let widths: [usize; N] = std::array::from_fn(|i| lines().map(|line| line[i].chars().count()).max().unwrap_or(0));
+    aligned(&headings.map(str::to_owned), text_columns, rows)
+}
+
+pub(crate) fn aligned(headings: &[String], text_columns: usize, rows: &[impl AsRef<[String]>]) -> String {
+    let lines = || std::iter::once(headings).chain(rows.iter().map(AsRef::as_ref));
+    let width = |i: usize| lines().map(|line| line[i].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..headings.len()).map(width).collect();
     let cell = |(i, text): (usize, &String)| match i < text_columns {
         true => format!("{text:<0$}", widths[i]),
         false => format!("{text:>0$}", widths[i]),

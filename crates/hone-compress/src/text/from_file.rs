@@ -1,14 +1,15 @@
-//! Windows spread evenly over a user's text file.
+//! Windows spread evenly over a user's data.
 
 use std::path::Path;
 
 use hone_engine::Window;
 use hone_io::Sha256;
+use hone_io::rows::{FieldNames, PlainText, Row, Rows};
 use hone_models::Checkpoint;
 use hone_report::FileRecord;
 
 use super::{Text, WINDOW_TOKENS};
-use crate::Result;
+use crate::{Result, Settings};
 
 const MAX_FILE_BYTES: u64 = 1_000_000_000;
 /// A text is tokenized in runs of this size, and a long one only in as many runs as it gives windows.
@@ -20,6 +21,7 @@ pub(super) struct TextFile<'a> {
     text: String,
     /// Of the decoded text, so that a pipe can be recorded too.
     pub record: FileRecord,
+    pub notes: Vec<String>,
 }
 
 pub(super) struct Part<'a> {
@@ -29,19 +31,39 @@ pub(super) struct Part<'a> {
 }
 
 impl<'a> TextFile<'a> {
-    pub(super) fn read(path: &'a Path) -> Result<Self> {
-        let text = hone_io::read_text(path, MAX_FILE_BYTES)?;
-        if text.trim().is_empty() {
-            return Err(
-                hone_io::Error::content(path, "the file is empty; it should hold some pages of plain text").into()
-            );
-        }
-        let record = FileRecord {
-            name: FileRecord::name_of(path),
-            bytes: text.len() as u64,
-            sha256: Sha256::of(text.as_bytes()),
+    pub(super) fn read(path: &'a Path, model: &Checkpoint, settings: &Settings) -> Result<Self> {
+        let mut rows = Rows::open(path, settings.fields.read_options(PlainText::Document, settings.skips_bad_rows))?;
+        let (mut text, mut notes, name) = (String::new(), Vec::new(), FileRecord::name_of(path));
+        let parse = |row: &Row| {
+            model
+                .codec
+                .text_of(row.example(&settings.fields)?)
+                .map_err(|error| format!("cannot be put to the model: {error}"))
         };
-        Ok(Self { path, text, record })
+        loop {
+            match rows.next_as(parse) {
+                Ok(Some(next)) if text.is_empty() => text = next,
+                Ok(Some(next)) => text.extend(["\n\n", &next]),
+                Ok(None) => break,
+                // Rows of no known shape may be just what the model is going to see.
+                Err(hone_io::Error::BadRow { problem, .. })
+                    if text.is_empty() && settings.fields == FieldNames::default() && path.is_file() =>
+                {
+                    text = hone_io::read_text(path, MAX_FILE_BYTES)
+                        .map_err(|_| hone_io::Error::content(path, &problem))?;
+                    notes.push(format!("{name} was read as plain text, with its keys, quotes and escapes: {problem}."));
+                    break;
+                }
+                Err(error) => return Err(error.into()),
+            }
+            if text.len() as u64 > MAX_FILE_BYTES {
+                let limit = hone_io::bytes_text(MAX_FILE_BYTES);
+                return Err(hone_io::Error::content(path, format!("its text is over the limit of {limit}")).into());
+            }
+        }
+        notes.extend((rows.skipped() > 0).then(|| format!("{} bad rows of {name} were skipped.", rows.skipped())));
+        let record = FileRecord { name, bytes: text.len() as u64, sha256: Sha256::of(text.as_bytes()) };
+        Ok(Self { path, text, record, notes })
     }
 
     pub(super) fn whole(&self) -> Part<'_> {

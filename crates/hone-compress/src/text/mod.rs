@@ -34,6 +34,7 @@ pub(crate) struct GivenTexts {
     calibration: Option<Text>,
     held_out: Option<Text>,
     pub files: Vec<FileRecord>,
+    pub notes: Vec<String>,
 }
 
 pub(crate) struct Texts {
@@ -44,9 +45,11 @@ pub(crate) struct Texts {
 
 impl GivenTexts {
     pub(crate) fn read(model: &Checkpoint, settings: &Settings) -> Result<Self> {
-        let fitted = settings.calibration.as_deref().map(from_file::TextFile::read).transpose()?;
-        let scored = settings.held_out.as_deref().map(from_file::TextFile::read).transpose()?;
+        let read = |path| from_file::TextFile::read(path, model, settings);
+        let fitted = settings.calibration.as_deref().map(read).transpose()?;
+        let scored = settings.held_out.as_deref().map(read).transpose()?;
         let files = fitted.iter().chain(&scored).map(|file| file.record.clone()).collect();
+        let notes = fitted.iter().chain(&scored).flat_map(|file| file.notes.clone()).collect();
         let (fitted, scored) = match (&fitted, &scored) {
             (Some(file), None) => file.split().map(Some).into(),
             _ => (fitted.as_ref().map(|file| file.whole()), scored.as_ref().map(|file| file.whole())),
@@ -57,7 +60,7 @@ impl GivenTexts {
         };
         // A standard error needs several windows.
         let held_out = scored.map(|part| part.windows(model, HELD_OUT_TOKENS, 4)).transpose()?;
-        Ok(Self { calibration, held_out, files })
+        Ok(Self { calibration, held_out, files, notes })
     }
 
     pub(crate) fn calibration_tokens(&self, settings: &Settings) -> usize {

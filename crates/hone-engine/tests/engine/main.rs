@@ -5,6 +5,7 @@ mod constraints;
 mod decoding;
 mod encoders;
 mod scheduling;
+mod scoring;
 mod tools;
 mod transformers;
 mod watched;

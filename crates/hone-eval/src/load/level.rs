@@ -121,10 +121,7 @@ mod tests {
     #[test]
     fn failures_and_slow_replies_are_not_good() {
         let reply = |first: f64| Ok(Reply { pieces: vec![first, first + 1.0], end: first + 2.0, tokens: Some((7, 5)) });
-        let outcomes: Vec<_> = (1..=100)
-            .map(|first| reply(first.into()))
-            .chain([Err(Failure { status: None, reason: "no".into() })])
-            .collect();
+        let outcomes: Vec<_> = (1..=100).map(|first| reply(first.into())).chain([Err(Failure::new("no"))]).collect();
         let level = |targets| Level::new(Arrivals::Concurrency(1), &outcomes, 10.0, targets);
         let plain = level(Targets::default());
         assert_eq!(plain.time_to_first_token, Some(Percentiles { mean: 50.5, p50: 50.0, p95: 95.0, p99: 99.0 }));

@@ -8,9 +8,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use hone_engine::remote::Failure;
 use hone_io::Progress;
 
-use self::client::{Failure, Reply};
+use self::client::Reply;
 pub use self::client::{Target, TargetSettings};
 pub use self::level::{Level, Percentiles, Targets};
 pub use self::show::LoadReport;
@@ -90,10 +91,7 @@ impl LoadTest<'_> {
                         unfinished.fetch_add(1, Ordering::Relaxed);
                         scope.spawn(move || visitor(due));
                     } else {
-                        note(Err(Failure {
-                            status: None,
-                            reason: format!("not sent, with {MOST_AT_ONCE} unfinished"),
-                        }));
+                        note(Err(Failure::new(format!("not sent, with {MOST_AT_ONCE} unfinished"))));
                     }
                 }
             }

@@ -1,7 +1,9 @@
 pub mod bench;
 pub mod chat;
 pub mod classify;
+pub mod compare;
 pub mod embed;
+pub mod eval;
 pub mod inspect;
 pub mod optimize;
 pub mod profile;

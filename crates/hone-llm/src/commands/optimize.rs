@@ -47,15 +47,20 @@ pub struct Args {
     /// How to round them
     #[arg(long, value_enum, ignore_case = true, default_value = "gptq")]
     method: MethodName,
-    /// Plain text like what the model will see [default: the model writes its own]
+    /// Text or conversations like what the model will see [default: the model writes its own]
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
     /// The most tokens to calibrate on [default: 32768]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(64..=1 << 24))]
     calibration_tokens: Option<u32>,
-    /// Plain text to measure the loss on [default: the last tenth of the calibration file, which is then not fitted]
+    /// The same to measure the loss on [default: the last tenth of the calibration file, which is then not fitted]
     #[arg(long, value_name = "FILE")]
     held_out: Option<PathBuf>,
+    #[command(flatten)]
+    fields: crate::options::FieldArgs,
+    /// Leave out rows of those files that cannot be read, in place of stopping
+    #[arg(long)]
+    skip_bad_rows: bool,
     /// The file to write, with its reports beside it [default: NAME-TYPE.gguf, with -ptq or -rtn for those]
     #[arg(short, long, value_name = "OUT.gguf")]
     output: Option<PathBuf>,
@@ -88,6 +93,9 @@ impl Args {
             (_, Some(fitted), Some(scored)) if hone_io::is_same_file(fitted, scored) => {
                 refuse("--held-out must not be the calibration file; leave it out, and the file's last tenth is used")
             }
+            (_, None, None) if self.skip_bad_rows || self.fields.names() != Default::default() => {
+                refuse("--skip-bad-rows and the options that name fields need --calibration or --held-out")
+            }
             _ => Ok(()),
         }
     }
@@ -113,6 +121,8 @@ impl Args {
             calibration: self.calibration.clone(),
             calibration_tokens: self.calibration_tokens.map_or(DEFAULT_CALIBRATION_TOKENS, |tokens| tokens as usize),
             held_out: self.held_out.clone(),
+            fields: self.fields.names(),
+            skips_bad_rows: self.skip_bad_rows,
             seed: self.seed,
             output: self.output.clone().unwrap_or_else(default_output),
         }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod encoders;
+mod evaluation;
 mod optimize;
 mod serve;
 

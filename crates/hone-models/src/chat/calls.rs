@@ -1,9 +1,9 @@
 //! Each family's way to write a tool call.
 
+use hone_io::literal::{GEMMA_QUOTE, Reader};
 use serde_json::{Map, Value, json};
 
 use super::json::dumps;
-use super::literal::{GEMMA_QUOTE, Reader};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {

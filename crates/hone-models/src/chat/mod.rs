@@ -2,7 +2,6 @@
 
 mod calls;
 mod json;
-mod literal;
 mod reply;
 mod shield;
 mod template;

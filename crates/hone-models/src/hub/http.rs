@@ -5,10 +5,10 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
+use hone_io::http::{backoff, is_passing};
 use hone_io::{IoContext, Progress, bytes_text, sha256_file};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
@@ -20,7 +20,6 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the hub may take to answer when a cached copy would do instead.
 const OPTIONAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RENAMES: usize = 5;
-const RETRY_PAUSE: Duration = Duration::from_millis(700);
 /// Tries in a row that bring nothing before a request is given up.
 const MAX_STALLS: u32 = 3;
 /// Smaller files come too quickly to be worth a progress bar.
@@ -53,16 +52,9 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn is_passing(status: u16) -> bool {
-    status == 429 || status >= 500
-}
-
 impl<'a> Client<'a> {
     pub(super) fn new(hub: &'a Hub, id: &'a str) -> Self {
-        let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .user_agent(concat!("hone/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
+        let config = hone_io::http::config()
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
@@ -108,7 +100,7 @@ impl<'a> Client<'a> {
             if has_fallback || tries == MAX_STALLS || !is_passing(response.status().as_u16()) {
                 return Ok(response);
             }
-            std::thread::sleep(RETRY_PAUSE * tries);
+            std::thread::sleep(backoff(tries));
             tries += 1;
         }
     }
@@ -203,7 +195,7 @@ impl<'a> Client<'a> {
             if stalls == MAX_STALLS {
                 return Err(failed(problem).into());
             }
-            std::thread::sleep(RETRY_PAUSE * stalls);
+            std::thread::sleep(backoff(stalls));
         }
         progress.end();
         file.sync_all().doing("write", partial)?;

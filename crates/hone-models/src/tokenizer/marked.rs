@@ -68,6 +68,12 @@ impl Tokenizer {
         Ok(marked)
     }
 
+    /// The tokens of `text` alone, each with the byte at which it ends.
+    pub fn encode_with_ends(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+        let encoding = self.without_marks(text, None)?;
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end)).collect())
+    }
+
     /// The tokens of `text` with `unwanted` taken out, but only after control tokens have been looked for.
     pub(crate) fn encode_without(&self, text: &str, unwanted: char) -> Result<Vec<u32>> {
         Ok(self.without_marks(text, Some(unwanted))?.get_ids().to_vec())

@@ -39,12 +39,7 @@ fn exporter(endpoint: &str) -> Result<opentelemetry_otlp::SpanExporter, String> 
             } else {
                 endpoint.into()
             };
-            let tls = ureq::tls::TlsConfig::builder().root_certs(ureq::tls::RootCerts::PlatformVerifier).build();
-            let agent = ureq::Agent::config_builder()
-                .tls_config(tls)
-                .timeout_global(Some(PATIENCE))
-                .http_status_as_error(false);
-            let client = Client(agent.build().into());
+            let client = Client(hone_io::http::config().timeout_global(Some(PATIENCE)).build().into());
             builder.with_http().with_http_client(client).with_protocol(Protocol::HttpBinary).with_endpoint(url).build()
         }
         other => return Err(format!("the protocol {other} is not supported; use grpc or http/protobuf")),

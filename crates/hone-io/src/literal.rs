@@ -1,25 +1,26 @@
-//! Reads the values in a tool call that is not JSON: Python's literals, and Gemma's with bare keys and its own quote.
+//! Reads values that are nearly JSON: Python's literals, as in a table's cell or a tool call, and Gemma's with bare keys
+//! and its own quote.
 
 use serde_json::{Map, Value};
 
-pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
+pub const GEMMA_QUOTE: &str = "<|\"|>";
 const MAX_DEPTH: usize = 64;
 
 /// The text not yet read. Each method gives `None` if that is not what it expects.
-pub(super) struct Reader<'a>(pub &'a str);
+pub struct Reader<'a>(pub &'a str);
 
 impl Reader<'_> {
-    pub(super) fn is_at_end(&self) -> bool {
+    pub fn is_at_end(&self) -> bool {
         self.0.trim().is_empty()
     }
 
-    pub(super) fn skip(&mut self, expected: &str) -> Option<()> {
+    pub fn skip(&mut self, expected: &str) -> Option<()> {
         self.0 = self.0.trim_start().strip_prefix(expected)?;
         Some(())
     }
 
     /// A name, a bare key, a number or a keyword.
-    pub(super) fn word(&mut self) -> Option<&str> {
+    pub fn word(&mut self) -> Option<&str> {
         let text = self.0.trim_start();
         let end = text.find(|c: char| c.is_whitespace() || ",:=()[]{}<'\"".contains(c)).unwrap_or(text.len());
         self.0 = &text[end..];
@@ -27,7 +28,7 @@ impl Reader<'_> {
     }
 
     /// What `item` reads, between commas and up to `close`.
-    pub(super) fn list<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    pub fn list<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         let mut items = Vec::new();
         while self.skip(close).is_none() {
             items.push(item(self)?);
@@ -38,7 +39,7 @@ impl Reader<'_> {
         Some(items)
     }
 
-    pub(super) fn fields(&mut self, between: &str, close: &str, depth: usize) -> Option<Map<String, Value>> {
+    pub fn fields(&mut self, between: &str, close: &str, depth: usize) -> Option<Map<String, Value>> {
         let field = |reader: &mut Self| {
             let key = reader.text().or_else(|| reader.word().map(str::to_owned))?;
             reader.skip(between)?;
@@ -47,7 +48,7 @@ impl Reader<'_> {
         Some(self.list(close, field)?.into_iter().collect())
     }
 
-    pub(super) fn value(&mut self, depth: usize) -> Option<Value> {
+    pub fn value(&mut self, depth: usize) -> Option<Value> {
         if depth > MAX_DEPTH {
             return None;
         }

@@ -1,0 +1,156 @@
+//! The shapes that rows of text and of conversations come in.
+
+use serde_json::{Value, json};
+
+use super::row::field;
+use super::{PlainText, ReadOptions, Row, text_of};
+
+const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+const PROMPTS: [&str; 4] = ["prompt", "instruction", "question", "input"];
+/// What Alpaca and Dolly put after an instruction.
+const INPUTS: [&str; 2] = ["input", "context"];
+const RESPONSES: [&str; 5] = ["chosen", "completion", "response", "output", "answer"];
+
+/// Columns that the user has named, in place of the usual ones.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FieldNames {
+    pub text: Option<String>,
+    pub prompt: Option<String>,
+    pub response: Option<String>,
+}
+
+impl FieldNames {
+    /// For data whose rows are to be read as examples.
+    pub fn read_options(&self, plain: PlainText, skips_bad_rows: bool) -> ReadOptions {
+        let named = [&self.text, &self.prompt, &self.response].into_iter().flatten().cloned();
+        let usual = [&["text"][..], &CONVERSATIONS, &PROMPTS, &RESPONSES].concat().into_iter().map(str::to_owned);
+        match *self == Self::default() {
+            true => ReadOptions { wanted: usual.collect(), plain, skips_bad_rows },
+            false => ReadOptions { wanted: named.collect(), plain: PlainText::Structured, skips_bad_rows },
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Example {
+    Text(String),
+    Exchange {
+        /// Messages in OpenAI's shape, each with a text as its `content`.
+        prompt: Vec<Value>,
+        /// The assistant's last words, or the chosen ones.
+        response: Option<String>,
+        rejected: Option<String>,
+    },
+}
+
+fn message(role: &str, content: String) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn turn(value: &Value) -> Result<Value, String> {
+    let fields = value.as_object().ok_or("has a message that is not an object")?;
+    let either =
+        |names: [&str; 2]| names.into_iter().find_map(|name| field(fields, name).filter(|value| !value.is_null()));
+    let role = either(["role", "from"]).and_then(Value::as_str).ok_or("has a message without a role")?;
+    let role = match &*role.trim().to_lowercase() {
+        "user" | "human" | "prompter" => "user",
+        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "function_call" => "assistant",
+        "system" | "developer" => "system",
+        "tool" | "function" | "observation" => "tool",
+        _ => return Err(format!("has a message from {role:.40?}, who is not the system, user, assistant or a tool")),
+    };
+    let content = match either(["content", "value"]) {
+        Some(Value::Array(parts)) => {
+            parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
+        }
+        Some(content) => text_of(content),
+        None => fields.contains_key("tool_calls").then(String::new),
+    };
+    let mut turn = message(role, content.ok_or("has a message whose content is not text")?);
+    for name in ["name", "tool_calls", "tool_call_id", "reasoning_content"] {
+        fields.get(name).filter(|value| !value.is_null()).into_iter().for_each(|value| turn[name] = value.clone());
+    }
+    Ok(turn)
+}
+
+/// Takes the assistant's last message off, unless it calls a tool.
+fn last_words(turns: &mut Vec<Value>) -> Option<String> {
+    let last = turns.pop_if(|last| last["role"] == "assistant" && last.get("tool_calls").is_none())?;
+    text_of(&last["content"])
+}
+
+impl Row {
+    /// A field that holds messages, or else the words of `role`.
+    fn turns(&self, name: &str, role: &str) -> Result<Vec<Value>, String> {
+        match self.unpacked(self.require(name)?) {
+            Value::Array(turns) if turns.first().is_some_and(Value::is_object) => turns.iter().map(turn).collect(),
+            _ => Ok(vec![message(role, self.text(name)?)]),
+        }
+    }
+
+    /// The first that has a value, or else the first that is there at all.
+    fn first_of<'a>(&self, names: &[&'a str]) -> Option<&'a str> {
+        let having = |is_enough: fn(&Value) -> bool| {
+            names.iter().copied().find(|name| field(&self.fields, name).is_some_and(is_enough))
+        };
+        having(|value| !value.is_null() && value != "").or_else(|| having(|value| !value.is_null()))
+    }
+
+    fn prompt(&self, named: Option<&str>) -> Result<Vec<Value>, String> {
+        let Some(name) = named.or_else(|| self.first_of(&CONVERSATIONS)).or_else(|| self.first_of(&PROMPTS)) else {
+            return Ok(Vec::new());
+        };
+        let mut turns = self.turns(name, "user")?;
+        let filled = |names: &[&str]| self.text(self.first_of(names)?).ok().filter(|text| !text.trim().is_empty());
+        if let Some(input) = filled(&INPUTS).filter(|_| named.is_none() && name == "instruction") {
+            turns = vec![message("user", format!("{}\n\n{input}", self.text(name)?))];
+        }
+        if let Some(system) = filled(&["system"]).filter(|_| turns[0]["role"] != "system") {
+            turns.insert(0, message("system", system));
+        }
+        Ok(turns)
+    }
+
+    /// Recognises OpenAI's messages, ShareGPT, Alpaca, prompt and completion, chosen and rejected, and plain text.
+    pub fn example(&self, names: &FieldNames) -> Result<Example, String> {
+        let has_structure = *names != FieldNames::default() || self.first_of(&CONVERSATIONS).is_some();
+        let response = names.response.as_deref().or_else(|| self.first_of(&RESPONSES));
+        let mut prompt = if names.text.is_some() { Vec::new() } else { self.prompt(names.prompt.as_deref())? };
+        let is_text = !has_structure && (prompt.is_empty() || response.is_none()) && self.get("text").is_some();
+        if let Some(name) = names.text.as_deref().or(is_text.then_some("text")) {
+            let text = self.text_for(name, "--text-field")?;
+            return if text.trim().is_empty() { Err("has an empty text".into()) } else { Ok(Example::Text(text)) };
+        }
+        let mut turns = response.map(|name| self.turns(name, "assistant")).transpose()?.unwrap_or_default();
+        let response = if turns.is_empty() { last_words(&mut prompt) } else { last_words(&mut turns) };
+        // A chosen conversation repeats the prompt, with whatever came before it.
+        if turns.iter().any(|turn| turn["role"] == "user") {
+            prompt = turns
+        } else {
+            prompt.extend(turns)
+        }
+        let rejected = self.first_of(&["rejected"]).map(|name| self.turns(name, "assistant")).transpose()?;
+        if prompt.is_empty() && rejected.is_none() && names.response.is_none() {
+            let options = "--text-field, or with --prompt-field and --response-field";
+            return Err(format!("has no text, prompt or messages; name one of these with {options}: {}", self.names()));
+        }
+        Ok(Example::Exchange { prompt, response, rejected: rejected.and_then(|mut turns| last_words(&mut turns)) })
+    }
+}
+
+impl Example {
+    /// A conversation with its response, or `None` for a text.
+    pub fn messages(&self) -> Option<Vec<Value>> {
+        let Self::Exchange { prompt, response, .. } = self else { return None };
+        Some(prompt.iter().cloned().chain(response.clone().map(|response| message("assistant", response))).collect())
+    }
+
+    /// A conversation's messages as paragraphs, without their roles.
+    pub fn into_text(self) -> String {
+        let Self::Text(text) = self else {
+            let messages = self.messages().unwrap_or_default();
+            return messages.iter().filter_map(|turn| turn["content"].as_str()).collect::<Vec<_>>().join("\n\n");
+        };
+        text
+    }
+}

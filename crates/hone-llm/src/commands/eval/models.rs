@@ -1,0 +1,128 @@
+//! The models that an evaluation runs, here or behind URLs.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hone_engine::EngineOptions;
+use hone_engine::remote::{ClientSettings, Remote};
+use hone_eval::{Bench, Subject};
+use hone_graph::Device;
+use hone_io::{WorkFolder, parse_duration};
+use hone_models::{Checkpoint, Hub};
+
+use crate::Result;
+use crate::options::{CacheArgs, DeviceArgs, PrecisionArg, Usage, within};
+use crate::results::ResultArgs;
+use crate::terminal::Bars;
+
+/// Each saved piece is named for all that it depends on, so one folder serves any job.
+const JOB: &str = "eval";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Models that run here")]
+pub(super) struct LocalArgs {
+    #[command(flatten)]
+    pub precision: PrecisionArg,
+    #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+#[derive(Default, clap::Args)]
+#[command(next_help_heading = "Models behind a URL, such as http://localhost:8000/v1#NAME")]
+pub(super) struct RemoteArgs {
+    /// The server's key [default: OPENAI_API_KEY from the environment]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The most time for one try of a request [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Further tries after a 429, a 5xx, a timeout or a broken connection [default: 5]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=100))]
+    retries: Option<u32>,
+    /// Replies under way at once [default: 4, or 16 for a model that runs here]
+    #[arg(long, value_name = "N", value_parser = within(1..=1024))]
+    concurrency: Option<usize>,
+}
+
+pub(super) fn open_local(model: &str, int8: bool) -> Result<Subject<'_>> {
+    Ok(Subject::local(move || {
+        let checkpoint = Checkpoint::open(model, &Hub::from_env(), &Bars::default())?;
+        if int8 { checkpoint.into_int8() } else { Ok(checkpoint) }
+    })?)
+}
+
+pub(super) fn open<'a>(models: &'a [String], local: &LocalArgs, remote: &RemoteArgs) -> Result<Vec<Subject<'a>>> {
+    let RemoteArgs { api_key, timeout, retries, .. } = remote;
+    let urls = models.iter().filter(|model| Remote::is_url(model)).count();
+    let (has_no_url, has_only_urls) = (urls == 0, urls == models.len());
+    let idle = [
+        ("--api-key", has_no_url && api_key.is_some()),
+        ("--timeout", has_no_url && timeout.is_some()),
+        ("--retries", has_no_url && retries.is_some()),
+        ("--int8", has_only_urls && local.precision.int8),
+        ("--kv-type", has_only_urls && local.cache.is_given()),
+        ("--threads", has_only_urls && local.device.has_threads()),
+    ];
+    if let Some((option, _)) = idle.into_iter().find(|(_, is_idle)| *is_idle) {
+        let kind = if has_no_url { "that runs here" } else { "behind a URL" };
+        return Err(Usage(format!("{option} does nothing for a model {kind}")).into());
+    }
+    let key = api_key.clone().or(std::env::var("OPENAI_API_KEY").ok());
+    let settings =
+        ClientSettings { key, timeout: timeout.unwrap_or(Duration::from_secs(600)), retries: retries.unwrap_or(5) };
+    let open = |model: &'a String| match Remote::is_url(model) {
+        true => Ok(Subject::remote(Remote::connect(model, settings.clone())?)),
+        false => open_local(model, local.precision.int8),
+    };
+    models.iter().map(open).collect()
+}
+
+/// What a run that takes time holds: its device, and the folder from which it resumes.
+pub(super) struct Workplace {
+    pub paths: [PathBuf; 2],
+    pub work: WorkFolder,
+    device: Arc<dyn Device>,
+    engine: EngineOptions,
+    concurrency: Option<usize>,
+    bars: Bars,
+}
+
+impl Workplace {
+    /// Without `--output`, the report is named for `job` and the models.
+    pub(super) fn new(
+        job: &str,
+        subjects: &[Subject<'_>],
+        args: (&LocalArgs, &RemoteArgs, &ResultArgs),
+        inputs: &[&Path],
+    ) -> Result<Self> {
+        let (local, remote, results) = args;
+        let short = subjects.iter().map(|subject| subject.name.rsplit('/').next().unwrap_or_default());
+        let usual = std::iter::once(job)
+            .chain(short)
+            .chain(local.precision.int8.then_some("int8"))
+            .collect::<Vec<_>>()
+            .join("-");
+        let paths = results.paths(Some(usual), inputs)?.expect("it has a usual name");
+        Ok(Self {
+            work: WorkFolder::open(&paths[0].with_extension(""), JOB)?,
+            paths,
+            device: local.device.start()?,
+            engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() },
+            concurrency: remote.concurrency,
+            bars: Bars::default(),
+        })
+    }
+
+    pub(super) fn bench(&self) -> Bench<'_> {
+        Bench {
+            device: &self.device,
+            engine: self.engine,
+            concurrency: self.concurrency,
+            work: &self.work,
+            progress: &self.bars,
+        }
+    }
+}
