@@ -20,7 +20,7 @@ use crate::{Error, Evaluation, Result};
 const LOCAL_CONCURRENCY: usize = 16;
 const REMOTE_CONCURRENCY: usize = 4;
 /// Rows whose likelihoods are computed together, and share what they start with.
-const ROWS_AT_ONCE: usize = 128;
+const ROWS_AT_ONCE: usize = 256;
 
 /// Where models run, and where their results are kept until all are there.
 #[derive(Clone, Copy)]
@@ -206,7 +206,11 @@ impl<'a> Subject<'a> {
                         .windows(&checkpoint.codec, context)
                         .map_err(|error| Error::Invalid(format!("{}: {error}", name_row(index))))
                 };
-                let windows = missing.iter().map(encode).collect::<Result<Vec<_>>>()?;
+                let mut encoded =
+                    missing.iter().map(|index| Ok((*index, encode(index)?))).collect::<Result<Vec<_>>>()?;
+                // Rows that start alike then go together.
+                encoded.sort_by(|a, b| a.1[0].tokens.cmp(&b.1[0].tokens));
+                let (missing, windows): (Vec<_>, Vec<_>) = encoded.into_iter().unzip();
                 bench.progress.begin(phase, windows.iter().flatten().map(|window| window.targets().len() as u64).sum());
                 for (indices, windows) in missing.chunks(ROWS_AT_ONCE).zip(windows.chunks(ROWS_AT_ONCE)) {
                     let scored = scorer.score(&windows.concat(), |targets| bench.progress.advance(targets as u64))?;

@@ -104,7 +104,7 @@ pub(crate) fn paired_float_products<S: Simd, E: Element>(
             Strided::rows(&x[index * PAIRED_TOKENS * columns[0].len()..], columns[0].len()),
             [[simd.splat(0.0); 2]; PAIRED_TOKENS],
         );
-        let sums = add_float_products(simd, columns, None, [x; 2], zeros);
+        let sums = add_float_products(simd, columns, Some([PREFETCH_BYTES; 2]), [x; 2], zeros);
         for t in 0..PAIRED_TOKENS {
             for v in 0..2 {
                 out[v][index][t] = simd.store(sums[t][v]);

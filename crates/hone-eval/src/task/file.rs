@@ -298,6 +298,12 @@ impl Task {
         }
     }
 
+    pub fn generates(&self) -> bool {
+        self.variants
+            .iter()
+            .any(|variant| self.sections.iter().any(|part| variant.method_for(part) == Method::Generation))
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         self.sections.iter().flat_map(|section| [&section.data, &section.examples]).filter_map(Option::as_deref)
     }

@@ -44,7 +44,7 @@ pub(super) struct RemoteArgs {
     retries: Option<u32>,
     /// Replies under way at once [default: 4, or 16 for a model that runs here]
     #[arg(long, value_name = "N", value_parser = within(1..=1024))]
-    concurrency: Option<usize>,
+    pub concurrency: Option<usize>,
 }
 
 pub(super) fn open_local(model: &str, int8: bool) -> Result<Subject<'_>> {

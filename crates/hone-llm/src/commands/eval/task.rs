@@ -1,10 +1,12 @@
 use std::path::PathBuf;
 
+use hone_engine::remote::Remote;
 use hone_eval::task::{Exam, Task};
 
 use super::models::{self, LocalArgs, RemoteArgs, Workplace};
 use super::{Common, write_rows};
 use crate::Result;
+use crate::options::Usage;
 use crate::results::check_output;
 
 #[derive(clap::Args)]
@@ -38,6 +40,10 @@ pub(super) fn run(args: Args) -> Result {
     let (mut task, results) = (Task::read(&args.task)?, &args.common.results);
     task.choose_prompts(&args.prompt)?;
     task.use_files(args.data.as_deref(), args.examples.as_deref())?;
+    if args.remote.concurrency.is_some() && !task.generates() && !args.models.iter().any(|model| Remote::is_url(model))
+    {
+        return Err(Usage("--concurrency does nothing for likelihoods that are computed here".into()).into());
+    }
     let inputs: Vec<_> = task.files().chain([args.task.as_path()]).collect();
     args.save_outputs.iter().try_for_each(|path| check_output(path, &inputs))?;
     let exam = Exam::read(&task, &args.common.data(inputs[0])?, results.seed)?;
