@@ -128,6 +128,8 @@ def test_a_judge_sees_both_orders_and_its_agreement_equals_scikit_learns(hone, m
     )
     mock.reply = lambda *_: "Both are lovely."
     assert "does not keep to response_format" in failure(*command, "--pair", "x", "y")
+    mock.reply = longer_wins
+    assert hone(*command, "--pair", "x", "y")["consistency"] == 27 / 40
 
 
 def test_the_blind_page_hides_the_sides_and_its_ratings_come_back(browser, hone, mock, tmp_path):

@@ -239,11 +239,13 @@ impl Comparison {
              figure on its own: among twenty figures that do not differ, one may seem to. A difference is demonstrated \
              if its interval excludes zero and at least {LEAST_CHANGED_ROWS} rows changed."
         ));
+        let mut all = differences([&metrics[0], &metrics[1]], &pairs, seed);
+        all.retain(|found| found.a.or(found.b).is_some() || found.metric == metrics[0][0].name);
         Ok(Self {
             about,
             names: [a.label(), b.label()],
             rows: pairs.len(),
-            differences: differences([&metrics[0], &metrics[1]], &pairs, seed),
+            differences: all,
             groups: members.into_iter().map(group).collect(),
             ratio_of_b: b.run.disparate_impact_ratio,
         })

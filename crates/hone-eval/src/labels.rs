@@ -20,6 +20,8 @@ const YES_AND_NO: [[&str; 2]; 6] =
     [["0", "1"], ["-1", "1"], ["false", "true"], ["no", "yes"], ["negative", "positive"], ["neg", "pos"]];
 const MEASURES: [(&str, Measure); 3] =
     [("f1", Measure::F1), ("precision", Measure::Precision), ("recall", Measure::Recall)];
+/// Fields that name a row.
+const KEYS: [&str; 5] = ["id", "idx", "index", "uid", "key"];
 const TRUTH: usize = 0;
 const PREDICTED: usize = 1;
 const IS_RIGHT: usize = 2;
@@ -45,6 +47,7 @@ struct Case {
     predicted: Option<String>,
     scores: Vec<f64>,
     text: String,
+    key: Option<String>,
 }
 
 /// Numbers go by their value.
@@ -87,7 +90,8 @@ impl Settings {
             return Err("has scores for other classes than the first row has".into());
         }
         let text = self.text.as_ref().map_or(Ok(row.text("text").unwrap_or_default()), |name| row.text(name))?;
-        Ok(Case { origin: Origin::default(), truth, predicted, scores, text })
+        let key = KEYS.iter().find_map(|name| row.label(name).ok());
+        Ok(Case { origin: Origin::default(), truth, predicted, scores, text, key })
     }
 
     fn positive_among(&self, labels: &[String]) -> Result<Option<usize>> {
@@ -283,7 +287,7 @@ pub fn evaluate(data: &Data, settings: &Settings, seed: u64) -> Result<Evaluatio
     run.fairness_metric = positive.map_or(0, |_| run.metrics.len() - 1);
     let true_labels = BTreeSet::from_iter(cases.iter().map(|case| &case.truth));
     let strays: Vec<_> = labels.iter().filter(|label| !true_labels.contains(label)).cloned().collect();
-    for Case { origin, truth, predicted, scores, text } in cases {
+    for (number, Case { origin, truth, predicted, scores, text, key }) in cases.into_iter().enumerate() {
         let class = numbers[&truth];
         let predicted = predicted.map_or_else(|| classes.decide(&scores, settings.threshold), |label| numbers[&label]);
         if predicted != class {
@@ -294,7 +298,9 @@ pub fn evaluate(data: &Data, settings: &Settings, seed: u64) -> Result<Evaluatio
         }
         let known =
             [class as f64, predicted as f64, f64::from(class == predicted), f64::from(Some(predicted) == *positive)];
-        run.outcomes.push(Outcome { id: id_of(&(truth, text)), origin, values: [&known, &scores[..]].concat() });
+        // Only its place in the file tells a row without a text or a key from others of its class.
+        let id = id_of(&(truth, &text, text.is_empty().then(|| key.unwrap_or(format!("#{number}")))));
+        run.outcomes.push(Outcome { id, origin, values: [&known, &scores[..]].concat() });
     }
     classes.add_details(&mut run);
     classes.add_curves(&mut run);

@@ -81,7 +81,7 @@ impl Bench<'_> {
         journal: &mut Journal<'_, T>,
         threads: usize,
         name_row: Naming<'_>,
-        step: impl Fn(usize) -> hone_engine::Result<T> + Sync,
+        step: impl Fn(usize) -> Result<T, String> + Sync,
     ) -> Result<()> {
         let (missing, next, progress) = (journal.missing(), AtomicUsize::new(0), self.progress);
         journal.start_clock();
@@ -145,10 +145,11 @@ impl<'a> Subject<'a> {
         self.checkpoint().is_none_or(|checkpoint| checkpoint.codec.can_chat())
     }
 
-    /// Every prompt is checked before the first is run.
+    /// Every prompt is checked before the first is run. An answer that fails `check` stops the run, and is not kept.
     pub(crate) fn answer_all(
         &self,
         questions: &[Question],
+        check: &(dyn Fn(&Answer) -> Result<(), String> + Sync),
         name_row: Naming<'_>,
         phase: &str,
         bench: Bench<'_>,
@@ -157,7 +158,10 @@ impl<'a> Subject<'a> {
         let missing = journal.missing().len();
         let mut ask = |model: &dyn Respondent, threads| {
             bench.progress.begin(phase, missing as u64);
-            bench.in_parallel(&mut journal, threads, name_row, |index| model.answer(&questions[index]))?;
+            bench.in_parallel(&mut journal, threads, name_row, |index| {
+                let answer = model.answer(&questions[index]).map_err(|error| error.to_string())?;
+                check(&answer).map(|()| answer)
+            })?;
             bench.progress.end();
             Ok::<_, Error>(())
         };
@@ -194,7 +198,7 @@ impl<'a> Subject<'a> {
             Place::Remote(remote) => {
                 bench.progress.begin(phase, missing.len() as u64);
                 bench.in_parallel(&mut journal, REMOTE_CONCURRENCY, name_row, |index| {
-                    rows[index].score_remotely(remote)
+                    rows[index].score_remotely(remote).map_err(|error| error.to_string())
                 })?;
             }
             Place::Here { checkpoint, .. } => {

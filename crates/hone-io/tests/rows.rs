@@ -49,6 +49,7 @@ fn the_same_rows_come_from_every_format_encoding_and_packing() {
             ("a.csv", table(",")),
             ("a.csv", format!("Survey, spring;\n;\n{};\n", table(";"))),
             ("a.csv", format!("sep=|\n{}", table("|"))),
+            ("a.csv", table(", ")),
             ("a.txt", table("\t")),
         ] {
             let windows = contents.replace('\n', "\r\n");

@@ -107,6 +107,11 @@ impl Respondent for Remote {
         // A reply that was all thinking has no content.
         let text =
             choice["text"].as_str().or(choice["message"]["content"].as_str()).or(choice.get("message").map(|_| ""));
+        // Some servers leave the thinking in a chat's reply.
+        let is_chat = matches!(question.prompt, Prompt::Chat(_));
+        let text = text.map(|text| {
+            text.split_once("</think>").filter(|_| is_chat).map_or(text, |(_, answer)| answer.trim_start())
+        });
         Ok(Answer {
             text: text
                 .ok_or_else(|| self.failed(Failure::message_in(&reply).unwrap_or("its reply has no choices")))?

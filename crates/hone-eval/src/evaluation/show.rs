@@ -153,7 +153,10 @@ impl Run {
         let headings = texts(["", "rows", main, "95% interval"]).into_iter().chain(others.iter().copied().cloned());
         sheet.figures(headings.collect(), rows.collect());
         sheet.ranges(grouping.groups.iter().filter_map(|group| group.scores.range(&group.name)).collect());
-        grouping.worst_group.iter().for_each(|name| sheet.sentence(format!("The worst group by {main} is {name}.")));
+        grouping
+            .worst_group
+            .iter()
+            .for_each(|name| sheet.sentence(format!("The worst group by {} is {name}.", grouping.worst_group_metric)));
         sheet.sentence(match grouping.disparate_impact_ratio.zip(grouping.disparate_impact_p_value) {
             Some((ratio, p)) => format!(
                 "The disparate-impact ratio of {compared} is {ratio:.3}{}. Random groups of these sizes give one as low {:.1}% of the time.",

@@ -83,7 +83,11 @@ impl Columns {
             self.responses.get(1).map(|name| row.text(name)).transpose()?
         };
         let rating = |name: &String| if second.is_some() { self.side(row, name) } else { row.number(name) };
-        let mut ratings = self.ratings.iter().map(rating).collect::<Result<Vec<_>, _>>()?;
+        let given = self.ratings.iter().filter(|name| !row.label(name).is_ok_and(|label| label.is_empty()));
+        let mut ratings = given.map(rating).collect::<Result<Vec<_>, _>>()?;
+        if ratings.is_empty() && !self.ratings.is_empty() {
+            return Err("has no rating".into());
+        }
         if self.responses.is_empty() && second.is_some() {
             if !ratings.is_empty() {
                 return Err(

@@ -123,7 +123,7 @@ impl<'a> Trial<'a> {
         }
     }
 
-    fn ruling(&self, answer: &Answer, case: &Case) -> Result<Ruling> {
+    fn ruling(&self, answer: &Answer) -> Result<Ruling, String> {
         let reply: Value = serde_json::from_str(&answer.text).unwrap_or_default();
         let verdict = self.verdicts().iter().position(|verdict| *verdict == reply["verdict"]).ok_or_else(|| {
             let cause = if answer.was_cut_off {
@@ -131,11 +131,7 @@ impl<'a> Trial<'a> {
             } else {
                 "its server does not keep to response_format"
             };
-            Error::Invalid(format!(
-                "{}: the judge said {:.100?}, which is no verdict: {cause}",
-                self.data.name_row(&case.origin),
-                answer.text
-            ))
+            format!("the judge said {:?}, which is no verdict: {cause}", format!("{:.100}", answer.text))
         })?;
         Ok(Ruling { verdict, reason: reply["reason"].as_str().map_or(String::new(), |reason| format!(": {reason}")) })
     }
@@ -149,15 +145,21 @@ impl<'a> Trial<'a> {
         let questions: Vec<_> =
             self.cases.iter().flat_map(|case| orders.iter().map(|order| self.question(case, order))).collect();
         let (data, cases) = (self.data, &self.cases);
-        let (answers, cost) =
-            judge.answer_all(&questions, &|at| data.name_row(&cases[at / orders.len()].origin), "Judging", bench)?;
+        let (answers, cost) = judge.answer_all(
+            &questions,
+            &|answer| self.ruling(answer).map(drop),
+            &|at| data.name_row(&cases[at / orders.len()].origin),
+            "Judging",
+            bench,
+        )?;
         let (is_rated, mut outputs) = (!self.cases[0].ratings.is_empty(), Vec::new());
         let mut run = Run::new(
             &judge.name,
             if self.is_pairwise() { pair_metrics(is_rated) } else { self.score_metrics(is_rated) },
         );
         for (case, answers) in self.cases.iter().zip(answers.chunks(orders.len())) {
-            let rulings = answers.iter().map(|answer| self.ruling(answer, case)).collect::<Result<Vec<_>>>()?;
+            let rulings =
+                answers.iter().map(|answer| self.ruling(answer).map_err(Error::Invalid)).collect::<Result<Vec<_>>>()?;
             let (verdict, values) = if self.is_pairwise() {
                 self.weigh_pair(case, &rulings, &mut run)
             } else {
@@ -174,6 +176,16 @@ impl<'a> Trial<'a> {
         // With one rating for all, kappa is zero whatever the judge does.
         let is_constant = self.cases.iter().all(|case| case.ratings == self.cases[0].ratings);
         run.metrics.retain(|metric| metric.name != "kappa" || !is_constant);
+        // Agreement can be compared between judges, but their opinions of different responses cannot.
+        let basis = format!(
+            "the judge {} and rubric {:.8}",
+            judge.name,
+            id_of(&(&judge.identity, self.rubric(), self.scale()))
+        );
+        run.metrics
+            .iter_mut()
+            .filter(|metric| ["score", "win_rate"].contains(&&metric.name[..]))
+            .for_each(|metric| metric.basis = basis.clone());
         run.cost = Some(cost);
         self.describe(judge);
         self.evaluation.add_run(run);
@@ -216,8 +228,7 @@ impl<'a> Trial<'a> {
 
     /// In the order of the values of [`Self::weigh_one`].
     fn score_metrics(&self, is_rated: bool) -> Vec<Metric> {
-        let basis = format!("the judge's rubric and scale {:.8}", id_of(&(self.rubric(), self.scale())));
-        let mut metrics = vec![Metric::higher("score", Formula::Mean(0)).on(basis)];
+        let mut metrics = vec![Metric::higher("score", Formula::Mean(0))];
         if is_rated {
             metrics.push(Metric::higher("spearman", Formula::Spearman(0, 1)));
         }

@@ -186,7 +186,7 @@ fn of_classes(classes: &[Tally], measure: Measure, average: Average) -> f64 {
             let (rows, by_chance) = (sum(|class| class[0]), sum(|class| class[0] * class[1]));
             (rows * sum(|class| class[2]) - by_chance) / (rows * rows - by_chance)
         }
-        Average::Class(class) => classes.get(class).map_or(0.0, of_class),
+        Average::Class(class) => classes.get(class).filter(|own| own[0] + own[1] > 0.0).map_or(f64::NAN, of_class),
         Average::Macro => {
             weighted_mean(classes.iter().map(|class| (of_class(class), f64::from(class[0] + class[1] > 0.0))))
         }

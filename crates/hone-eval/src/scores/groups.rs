@@ -18,8 +18,8 @@ pub(crate) struct Group {
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Grouping {
     pub groups: Vec<Group>,
-    /// By the first metric.
     pub worst_group: Option<String>,
+    pub worst_group_metric: String,
     /// The lowest group's figure over the highest's. It needs two groups.
     pub disparate_impact_ratio: Option<f64>,
     pub disparate_impact_metric: String,
@@ -47,8 +47,9 @@ impl Grouping {
             scores: Scores::of(metrics, rows, seed),
         };
         let groups: Vec<_> = members.iter().map(group).collect();
-        let sign = if metrics[0].better == Better::Lower { -1.0 } else { 1.0 };
-        let merits = groups.iter().filter_map(|group| Some((sign * group.scores.values[0]?, &group.name)));
+        let ranked = if metrics[compared].better == Better::Neither { 0 } else { compared };
+        let sign = if metrics[ranked].better == Better::Lower { -1.0 } else { 1.0 };
+        let merits = groups.iter().filter_map(|group| Some((sign * group.scores.values[ranked]?, &group.name)));
         let worst_group = merits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name.clone());
         let found = ratio(groups.iter().map(|group| group.scores.values[compared]));
 
@@ -65,6 +66,7 @@ impl Grouping {
         Some(Self {
             groups,
             worst_group,
+            worst_group_metric: metrics[ranked].name.clone(),
             disparate_impact_ratio: found,
             disparate_impact_metric: metrics[compared].name.clone(),
             disparate_impact_flagged: found.is_some_and(|ratio| ratio < FOUR_FIFTHS - 1e-12),

@@ -73,7 +73,9 @@ impl Scores {
         for (index, (metric, value)) in metrics.iter().zip(values).enumerate() {
             let interval = match metric.formula {
                 Formula::Share(_) => value.map(|share| wilson(share, rows.len() as f64)),
-                _ => middle(drawn.iter().map(|draw| draw[index])).filter(|_| rows.len() > 1),
+                // A few rows that all agree are no certainty.
+                _ => middle(drawn.iter().map(|draw| draw[index]))
+                    .filter(|[low, high]| low < high || rows.len() >= FEW_ROWS),
             };
             scores.values.insert(metric.name.clone(), value);
             scores.intervals.insert(metric.name.clone(), interval);

@@ -4,46 +4,77 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::text::words::for_squad;
-
 fn compiled(pattern: &str) -> Regex {
     Regex::new(pattern).expect("it is valid")
 }
 
-static MARKED: LazyLock<Regex> = LazyLock::new(|| {
-    compiled(r"(?i)(?:####|\banswers?\**\s*(?::|(?:is|are)\b:?))[\s*]*(.*[^\s*])|\\boxed\{([^{}]+)\}")
+/// What sets an answer off, the surer marks first. `####` before a word is a heading.
+static MARKS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+    [
+        r#"(?im)\banswers?[*"]*\s*:[\s*]*(.*[^\s*])|####\s*([^a-z\n]*[0-9][^a-z\n]*)$|\\boxed\{([^{}]+)\}"#,
+        r"(?i)\b(?:answers?|(?:correct|right|best) (?:option|choice)s?) (?:is|are)\b:?[\s*]*(.*[^\s*])",
+    ]
+    .map(compiled)
 });
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    compiled(r"(?:(?:^|[^0-9A-Za-z)])([-−])\$?)?((?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
+    compiled(
+        r"(?:(?:^|[^0-9A-Za-z)])([-−])\$?)?((?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)(?:/([1-9][0-9]*))?",
+    )
 });
 /// Letters that the text starts with, and that no word follows as one would the article "A".
 static LEADING_LETTERS: LazyLock<Regex> = LazyLock::new(|| {
-    compiled(
-        r"^[\s*(]*(?:(?i:option|choice)s? )?([A-Z](?:\)?(?:,? and | & |, ?| )\(?[A-Z]\b)*)(?:[).:,*\n]|\s*$| [-(]| is\b)",
-    )
+    let start = r#"^[\s*(\[$'"]*(?:(?i:option|choice)s? )?([A-Z](?:\)?(?:,? and | & |, ?| )\(?[A-Z]\b)*)"#;
+    compiled(&format!(r#"{start}(?:[)\].:,*!$"\n]|'?\s*$| [-(]| (?:is|are|because|since|as|which)\b)"#))
 });
 static LABELS: LazyLock<Regex> = LazyLock::new(|| compiled(r"(?m)(?:^|[\s(*])([A-Z])[).]"));
+static LATEX: LazyLock<[(Regex, &str); 3]> = LazyLock::new(|| {
+    [
+        (r"\{(,)\}|\\([$%])", "$1$2"),
+        (r"\\(?:text|math)[a-z]*\{([^{}]*)\}", "$1"),
+        (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", "$1/$2"),
+    ]
+    .map(|(pattern, plain)| (compiled(pattern), plain))
+});
 
 pub(super) fn letter(index: usize) -> String {
     char::from(b'A' + index as u8).into()
 }
 
-/// The last match's first group that matched, or else all of it.
-fn last_match<'a>(pattern: &Regex, text: &'a str) -> Option<&'a str> {
-    let groups = pattern.captures_iter(text).last()?;
-    groups.iter().skip(1).flatten().next().or(groups.get(0)).map(|found| found.as_str())
+/// Each match's first group that matched, or else all of it, from the last match back.
+fn matches(pattern: &Regex, text: &str) -> Vec<String> {
+    let found =
+        pattern.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next().or(groups.get(0)));
+    let mut found: Vec<_> = found.map(|found| found.as_str().trim().to_owned()).collect();
+    found.reverse();
+    found
 }
 
-/// The part of a reply that answers, with whether anything marked it as that. A `pattern` must match.
-pub(super) fn answer_in<'a>(reply: &'a str, pattern: Option<&Regex>) -> Option<(&'a str, bool)> {
-    let marked = last_match(pattern.unwrap_or(&MARKED), reply).map(|text| (text.trim(), true));
-    marked.or(pattern.is_none().then(|| (reply.trim(), false))).filter(|(text, _)| !text.is_empty())
+/// The parts of a reply that may be its answer, the likeliest first, each with whether anything marked it as that.
+/// A `pattern` gives just its last match.
+pub(super) fn answers_in(reply: &str, pattern: Option<&Regex>) -> Vec<(String, bool)> {
+    let mut found = pattern
+        .map_or(Vec::new(), |pattern| matches(pattern, reply).into_iter().take(1).map(|text| (text, true)).collect());
+    if pattern.is_none() {
+        let reply = LATEX
+            .iter()
+            .fold(reply.to_owned(), |text, (pattern, plain)| pattern.replace_all(&text, *plain).into_owned());
+        found.extend(MARKS.iter().flat_map(|mark| matches(mark, &reply)).map(|text| (text, true)));
+        found.push((reply.trim().into(), false));
+    }
+    found.retain(|(text, _)| !text.is_empty());
+    found
+}
+
+/// The first number of a marked answer, or of its sum's result. Otherwise the last.
+pub(super) fn number(text: &str, is_marked: bool) -> Option<String> {
+    if is_marked { numbers(text.rsplit('=').next()?).next() } else { numbers(text).last() }
 }
 
 /// Each in one spelling, so that equal numbers are equal texts.
 pub(super) fn numbers(text: &str) -> impl Iterator<Item = String> {
     NUMBER.captures_iter(text).filter_map(|found| {
-        let size: f64 = found[2].replace(',', "").parse().ok()?;
+        let divisor = found.get(3).map_or(Ok(1.0), |divisor| divisor.as_str().parse()).ok()?;
+        let size = found[2].replace(',', "").parse::<f64>().ok()? / divisor;
         Some(if found.get(1).is_some() { 0.0 - size } else { size }.to_string())
     })
 }
@@ -52,11 +83,21 @@ pub(super) fn is_number(text: &str) -> bool {
     numbers(text).count() == 1
 }
 
-/// Without case, punctuation and articles, unless that is all that it has or would change a number.
+/// Without case, articles, and a sentence's punctuation around its words. Signs, and whatever is inside a word, stay.
 pub(super) fn plain(text: &str) -> String {
-    let bare = text.trim().trim_end_matches('.');
-    let words = Some(for_squad(text).join(" ")).filter(|words| !words.is_empty() && bare.parse::<f64>().is_err());
-    words.unwrap_or_else(|| bare.to_lowercase())
+    let (lowered, is_mark) = (text.to_lowercase(), |mark: char| ",;:!?\"'“”‘’()[]{}*`".contains(mark));
+    let bare = lowered
+        .split_whitespace()
+        .map(|word| word.trim_start_matches(is_mark).trim_end_matches(|mark| mark == '.' || is_mark(mark)));
+    let words: Vec<_> = bare.filter(|word| !word.is_empty()).collect();
+    let kept = words.iter().filter(|word| words.len() == 1 || !["a", "an", "the"].contains(word));
+    let spelt = |word: &&str| match word.split_once('.') {
+        Some((whole, zeros)) if whole.parse::<i64>().is_ok() && zeros.bytes().all(|digit| digit == b'0') => {
+            whole.to_owned()
+        }
+        _ => (*word).to_owned(),
+    };
+    Some(Vec::from_iter(kept.map(spelt)).join(" ")).filter(|plain| !plain.is_empty()).unwrap_or(lowered.trim().into())
 }
 
 pub(super) fn contains(text: &str, part: &str) -> bool {
@@ -76,6 +117,7 @@ pub(super) fn choices(text: &str, choices: &[String], takes_many: bool) -> Optio
         if takes_many && !leading.is_empty() { [&leading[..], &labelled].concat() } else { leading },
         those(&|choice| plain(choice) == plain(text)),
         labelled,
+        Some(plain(text)).filter(|word| word.len() == 1).map_or(Vec::new(), |word| of_letters(&word.to_uppercase())),
         those(&|choice| contains(text, choice)),
     ];
     let mut found = readings.into_iter().find(|found| !found.is_empty())?;
@@ -89,18 +131,50 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_last_marked_answer_counts() {
-        for (reply, found) in [
-            ("So 2 + 3 = 5.\n**Answer:** 5 apples", ("5 apples", true)),
-            ("The answer is 3? No.\n#### 1,250", ("1,250", true)),
-            ("We get \\boxed{7}.", ("7", true)),
-            (" I answered twice ", ("I answered twice", false)),
+    fn numbers_are_found_after_their_marks() {
+        for (reply, expected) in [
+            ("So 2 + 3 = 5.\n**Answer:** 5 apples in 2 bags", "5"),
+            ("The answer is 3? No.\n#### 1,250", "1250"),
+            ("We get \\boxed{1{,}250} in 2 steps.", "1250"),
+            ("\\boxed{\\frac{1}{2}}", "0.5"),
+            ("Answer: 9 * 2 = 18", "18"),
+            ("Answer: 3/4", "0.75"),
+            ("#### Step 2\nIt is 10-3 or -$4.50.", "-4.5"),
         ] {
-            assert_eq!(answer_in(reply, None), Some(found));
+            let found = answers_in(reply, None).into_iter().find_map(|(text, is_marked)| number(&text, is_marked));
+            assert_eq!(found.as_deref(), Some(expected), "{reply}");
         }
-        assert_eq!(answer_in("nothing", Some(&compiled("=(.)"))), None);
-        assert_eq!(Vec::from_iter(numbers("$1,250.00, 10-3 and -$4.5 or .5.")), ["1250", "10", "3", "-4.5", "0.5"]);
-        assert!(plain("-1.5") != plain("15") && plain("A") != plain("the") && plain("The cat.") == plain("cat"));
+        assert!(answers_in("nothing", Some(&compiled("=(.)"))).is_empty());
+    }
+
+    #[test]
+    fn only_a_sentences_punctuation_is_ignored() {
+        for (a, b) in [
+            ("1/2", "12"),
+            ("$1.50", "$150"),
+            ("-5 C", "5 C"),
+            ("x-1", "x+1"),
+            ("C++", "C#"),
+            ("A", "the"),
+            (".5", "5"),
+        ] {
+            assert_ne!(plain(a), plain(b));
+        }
+        assert_eq!(["**The cat.**", "3.0"].map(plain), ["cat", "3"]);
+    }
+
+    #[test]
+    fn a_letter_is_found_however_it_is_dressed() {
+        let all = ["red fox", "lion", "grey owl"].map(str::to_owned);
+        let replies = "The answer is B because it roars.|Answer: B\nThe other answers are wrong.|Answer: b|Answer: (b)|Answer: $B$|\
+                       Answer: 'B'|Answer: [B]|Answer: B!|\\boxed{\\text{B}}|The correct option is B|{\"answer\": \"B\"}";
+        for reply in replies.split('|') {
+            assert_eq!(
+                answers_in(reply, None).iter().find_map(|(text, _)| choices(text, &all, false)),
+                Some(vec![1]),
+                "{reply}"
+            );
+        }
     }
 
     #[test]

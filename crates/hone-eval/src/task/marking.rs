@@ -83,18 +83,14 @@ impl Item {
 
     /// Each reply with an answer has a vote. Of answers with equal votes, the first that came wins.
     pub(super) fn mark_replies(&self, replies: &[Answer], section: &Part, pattern: Option<&Regex>) -> Mark {
-        let read = |reply: &Answer| {
-            let (text, is_marked) = extract::answer_in(&reply.text, pattern)?;
+        let read_part = |(text, is_marked): &(String, bool)| {
             let Truth::Texts(right) = &self.truth else {
                 let chosen = extract::choices(text, &self.choices, section.is_multi_select())?;
                 return Some((format!("{chosen:?}"), self.mark_choices(&chosen)));
             };
             let matching = section.matching.unwrap_or_default();
             let key = match matching {
-                Matching::Number if is_marked => {
-                    extract::numbers(text).next().or_else(|| extract::numbers(&reply.text).last())?
-                }
-                Matching::Number => extract::numbers(text).last()?,
+                Matching::Number => extract::number(text, *is_marked)?,
                 Matching::Exact | Matching::Contains => extract::plain(text),
             };
             let is_right = right.iter().any(|right| match matching {
@@ -113,6 +109,7 @@ impl Item {
                 },
             ))
         };
+        let read = |reply: &Answer| extract::answers_in(&reply.text, pattern).iter().find_map(read_part);
         let votes: Vec<_> = replies.iter().filter_map(|reply| Some((read(reply)?, &reply.text))).collect();
         let support = |key: &String| votes.iter().filter(|((other, _), _)| other == key).count();
         match votes.iter().rev().max_by_key(|((key, _), _)| support(key)) {

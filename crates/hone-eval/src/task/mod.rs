@@ -6,6 +6,8 @@ mod items;
 mod marking;
 mod templates;
 
+use std::collections::HashSet;
+
 use hone_io::rows::{FieldNames, PlainText, ReadOptions};
 use regex::Regex;
 use serde_json::{Value, json};
@@ -32,6 +34,8 @@ struct Section<'a> {
     data: Data,
     items: Vec<(Origin, Item)>,
     examples: Vec<Item>,
+    /// The places of the rows that its filter left out.
+    left_out: HashSet<String>,
 }
 
 /// A task with its rows read and checked.
@@ -62,31 +66,35 @@ impl<'a> Section<'a> {
             ..ReadOptions::default()
         };
         let mut read = |data: &Data| {
-            let mut items = Vec::new();
+            let (mut items, mut left_out) = (Vec::new(), HashSet::new());
             data.read(
                 options.clone(),
                 evaluation,
                 |row| Item::of(row, part, &task.variants, templates),
                 |origin, item| {
-                    items.extend(item.map(|item| (origin, item)));
+                    match item {
+                        Some(item) => items.push((origin, item)),
+                        None => drop(left_out.insert(origin.place)),
+                    }
                     Ok(())
                 },
             )?;
-            Ok::<_, Error>(items)
+            Ok::<_, Error>((items, left_out))
         };
-        let mut items = read(&data)?;
+        let (mut items, left_out) = read(&data)?;
         let mut examples = match part.examples.clone().filter(|_| shots > 0) {
-            Some(path) => read(&Data { path, skips_bad_rows: data.skips_bad_rows, ..Data::default() })?,
+            Some(path) => read(&Data { path, skips_bad_rows: data.skips_bad_rows, ..Data::default() })?.0,
             None => items.drain(..shots.min(items.len())).collect(),
         };
         // An example that is also a question would give its answer away.
         let asked = |item: &Item| id_of(&(item.forms[0].question(), &item.choices));
-        let scored: std::collections::HashSet<_> =
-            items.iter().filter(|_| shots > 0).map(|(_, item)| asked(item)).collect();
+        let scored: HashSet<_> = items.iter().filter(|_| shots > 0).map(|(_, item)| asked(item)).collect();
         examples.retain(|(_, example)| !scored.contains(&asked(example)));
         let name = part.name.as_ref().map_or("the task".into(), |name| format!("section {name}"));
         if items.is_empty() {
-            return Err(Error::Invalid(format!("{name} has no rows left to score, after its filter and its examples")));
+            return Err(Error::Invalid(format!(
+                "{name} has no rows left to score, after any --limit, then its filter and its examples"
+            )));
         }
         if examples.len() < shots {
             return Err(Error::Invalid(format!(
@@ -98,7 +106,13 @@ impl<'a> Section<'a> {
             held_out > 0,
             format!("The first {shots} rows of {name} served as examples, and no prompt was scored on them."),
         );
-        Ok(Self { part, data, items, examples: examples.into_iter().take(shots).map(|(_, example)| example).collect() })
+        Ok(Self {
+            part,
+            data,
+            items,
+            left_out,
+            examples: examples.into_iter().take(shots).map(|(_, example)| example).collect(),
+        })
     }
 
     /// With the number of replies that were cut off.
@@ -121,8 +135,13 @@ impl<'a> Section<'a> {
             let samples = variant.samples.unwrap_or(1);
             let questions: Vec<_> =
                 items().flat_map(|item| item.forms[index].questions(&examples, variant, seed)).collect();
-            let (answers, cost) =
-                subject.answer_all(&questions, &|at| self.data.name_row(&self.items[at / samples].0), &phase, bench)?;
+            let (answers, cost) = subject.answer_all(
+                &questions,
+                &|_| Ok(()),
+                &|at| self.data.name_row(&self.items[at / samples].0),
+                &phase,
+                bench,
+            )?;
             let marks = items()
                 .zip(answers.chunks(samples))
                 .map(|(item, replies)| item.mark_replies(replies, self.part, pattern));
@@ -159,7 +178,16 @@ impl<'a> Exam<'a> {
         let mut evaluation = Evaluation::new("eval task", format!("The task {}", task.name), seed);
         evaluation.add_input(task.record.clone());
         let sections = task.sections.iter().map(|part| Section::read(part, task, &templates, data, &mut evaluation));
-        Ok(Self { task, sections: sections.collect::<Result<_>>()?, patterns, evaluation })
+        let sections: Vec<_> = sections.collect::<Result<_>>()?;
+        for Section { data, left_out, .. } in &sections {
+            let is_unused = |place: &&String| {
+                sections.iter().all(|other| other.data.path != data.path || other.left_out.contains(*place))
+            };
+            let (unused, name) =
+                (left_out.iter().filter(is_unused).count(), hone_report::FileRecord::name_of(&data.path));
+            evaluation.note_if(unused > 0, format!("{unused} rows of {name} pass no filter, and were not scored."));
+        }
+        Ok(Self { task, sections, patterns, evaluation })
     }
 
     fn metrics(&self, variant: &Variant) -> Vec<Metric> {

@@ -1,9 +1,10 @@
 //! Jinja templates and expressions over a row's fields.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use hone_io::rows::Row;
-use minijinja::value::Serde;
+use minijinja::value::{Enumerator, Object, ObjectRepr, Serde, ValueKind};
 use minijinja::{Environment, UndefinedBehavior};
 use serde_json::{Map, Value};
 
@@ -17,6 +18,31 @@ pub(super) struct Templates {
 
 /// Values that a template has beside the row's fields, which come first.
 pub(super) type Extras = Map<String, Value>;
+
+/// A table's cell that spells a list or an object. It acts as that, but is written out as it was.
+#[derive(Debug)]
+struct Cell {
+    inner: minijinja::Value,
+    text: String,
+}
+
+impl Object for Cell {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        if self.inner.kind() == ValueKind::Map { ObjectRepr::Map } else { ObjectRepr::Seq }
+    }
+
+    fn get_value(self: &Arc<Self>, key: &minijinja::Value) -> Option<minijinja::Value> {
+        self.inner.get_item(key).ok().filter(|item| !item.is_undefined())
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Values(self.inner.try_iter().into_iter().flatten().collect())
+    }
+
+    fn render(self: &Arc<Self>, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
 
 fn as_template(expression: &str) -> String {
     format!("{{{{ ({expression}) | as_json }}}}")
@@ -68,26 +94,34 @@ impl Templates {
     }
 
     pub(super) fn render(&self, source: &str, row: &Row, extras: &Extras) -> Result<String, String> {
+        // A prompt must not say "None".
+        self.render_with(source, row, extras, false)
+    }
+
+    fn render_with(&self, source: &str, row: &Row, extras: &Extras, takes_null: bool) -> Result<String, String> {
         let value_of = |name: &String| {
-            // A cell such as `[1, 2]` is as likely a text, and would change if it were written out again.
-            let unpacked =
-                |value: Value| Some(row.unpacked(value.clone())).filter(|inner| !inner[0].is_number()).unwrap_or(value);
             let whole = || (name == "row").then(|| row.fields.clone().into());
-            row.get(name)
-                .map(unpacked)
+            let value = row
+                .get(name)
                 .or_else(|| extras.get(name).cloned())
                 .or_else(whole)
-                .filter(|value| !value.is_null())
+                .filter(|value| takes_null || !value.is_null())?;
+            Some(match (row.unpacked(value.clone()), value) {
+                (inner, Value::String(text)) if !inner.is_string() => {
+                    minijinja::Value::from_object(Cell { inner: Serde(inner).into(), text })
+                }
+                (_, value) => Serde(value).into(),
+            })
         };
         let names = &self.variables[source];
-        let context: BTreeMap<_, _> = names.iter().filter_map(|name| Some((name, value_of(name)?))).collect();
+        let context: BTreeMap<_, _> = names.iter().filter_map(|name| Some((name.clone(), value_of(name)?))).collect();
         let rendered = self
             .environment
             .get_template(source)
-            .and_then(|template| template.render(minijinja::Value::from(Serde(&context))));
+            .and_then(|template| template.render(minijinja::Value::from(context.clone())));
         rendered.map_err(|error| {
             match Vec::from_iter(
-                names.iter().filter(|name| !context.contains_key(name)).map(|name| format!("{name:?}")),
+                names.iter().filter(|name| !context.contains_key(*name)).map(|name| format!("{name:?}")),
             ) {
                 missing if !missing.is_empty() => {
                     format!("has no {}; its fields are: {}", missing.join(" or "), row.names())
@@ -101,7 +135,7 @@ impl Templates {
     }
 
     pub(super) fn evaluate(&self, expression: &str, row: &Row) -> Result<Value, String> {
-        let json = self.render(&as_template(expression), row, &Extras::new())?;
+        let json = self.render_with(&as_template(expression), row, &Extras::new(), true)?;
         serde_json::from_str(&json).map_err(|error| format!("does not suit {expression:.100?}: {error}"))
     }
 }

@@ -5,7 +5,7 @@ mod meteor;
 pub(crate) mod ngrams;
 mod porter;
 mod wordnet;
-pub(crate) mod words;
+mod words;
 
 use hone_io::rows::Row;
 use hone_report::FileRecord;
@@ -118,7 +118,9 @@ impl Settings {
 
 pub fn evaluate(data: &Data, settings: &Settings, seed: u64) -> Result<Evaluation> {
     let mut evaluation = Evaluation::new("eval text", format!("Texts in {}", FileRecord::name_of(&data.path)), seed);
-    let mut runs: Vec<_> = settings.predictions.iter().map(|name| Run::new(name, settings.metrics())).collect();
+    // Groups are held against each other by chrF, since BLEU is 0 for one of short texts.
+    let run = |name| Run { fairness_metric: 1, ..Run::new(name, settings.metrics()) };
+    let mut runs: Vec<_> = settings.predictions.iter().map(run).collect();
     let (mut foreign, mut empty, options) = (0, 0, wanting(settings.predictions.iter().chain(&settings.references)));
     data.read(
         options,

@@ -77,7 +77,7 @@ pub(super) fn for_rouge(text: &str, stems: bool) -> Vec<String> {
     words.map(|word| if stems && word.len() > 3 { porter::stem(word) } else { word.to_owned() }).collect()
 }
 
-pub(crate) fn for_squad(text: &str) -> Vec<String> {
+pub(super) fn for_squad(text: &str) -> Vec<String> {
     static ARTICLES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\b(a|an|the)\b").expect("it is valid"));
     at_blanks(
         &ARTICLES

@@ -33,6 +33,8 @@ struct Guess {
     header_row: usize,
     /// How many wanted names its header has, and how many names in all.
     merit: (usize, usize),
+    /// Whether a space follows each separator, as when people type a table.
+    is_spaced: bool,
 }
 
 fn is_quoted_throughout(start: &[u8], separator: u8) -> bool {
@@ -71,6 +73,7 @@ fn guess(start: &[u8], separator: u8, wanted: &[String]) -> Option<Guess> {
         quotes,
         header_row,
         merit: (named(header), filled(header)),
+        is_spaced: header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(b" ")),
     })
 }
 
@@ -90,10 +93,23 @@ pub(super) fn open(
         .rev()
         .filter_map(|&separator| guess(start, separator, wanted))
         .max_by_key(|guess| guess.merit);
-    let Guess { separator, quotes, header_row, .. } =
-        best.unwrap_or(Guess { separator: separators[0], quotes: true, header_row: 0, merit: (0, 0) });
-    let source = Remembering { text, kept: Vec::new(), kept_from: 0, row_start: 0 };
-    let mut table = Table { path, reader: reader(source, separator, quotes), separator, quotes, header: Vec::new() };
+    let Guess { separator, quotes, header_row, is_spaced, .. } = best.unwrap_or(Guess {
+        separator: separators[0],
+        quotes: true,
+        header_row: 0,
+        merit: (0, 0),
+        is_spaced: false,
+    });
+    let spacing = is_spaced.then_some(Spacing { separator, at: Spot::CellStart });
+    let source = Remembering { text, spacing, kept: Vec::new(), kept_from: 0, row_start: 0 };
+    let mut table = Table {
+        path,
+        reader: reader(source, separator, quotes),
+        separator,
+        quotes,
+        header: Vec::new(),
+        has_warned: false,
+    };
     for _ in 0..header_row {
         if let Err(fault @ Fault::File(_)) = table.next_cells() {
             return Err(fault);
@@ -108,9 +124,43 @@ pub(super) fn open(
     Ok(Box::new(table))
 }
 
+/// Takes out the spaces after separators, which would hide a quote from the parser.
+struct Spacing {
+    separator: u8,
+    at: Spot,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Spot {
+    CellStart,
+    Bare,
+    Quoted,
+    AfterQuote,
+}
+
+impl Spacing {
+    /// Gives how many bytes are left at the start.
+    fn remove(&mut self, bytes: &mut [u8]) -> usize {
+        let mut len = 0;
+        for index in 0..bytes.len() {
+            self.at = match (self.at, bytes[index]) {
+                (Spot::CellStart, b' ') => continue,
+                (Spot::CellStart | Spot::AfterQuote, b'"') => Spot::Quoted,
+                (Spot::Quoted, b'"') => Spot::AfterQuote,
+                (Spot::Quoted, _) => Spot::Quoted,
+                (_, byte) if byte == self.separator || byte == b'\n' => Spot::CellStart,
+                _ => Spot::Bare,
+            };
+            (bytes[len], len) = (bytes[index], len + 1);
+        }
+        len
+    }
+}
+
 /// Keeps the bytes of the row being read, since the parser forgives quotes that would lose rows.
 struct Remembering {
     text: Text,
+    spacing: Option<Spacing>,
     kept: Vec<u8>,
     kept_from: u64,
     row_start: u64,
@@ -126,7 +176,13 @@ impl Read for Remembering {
                 "is over the limit of {limit}, or opens a quote that is never closed"
             )));
         }
-        let len = self.text.read(buffer)?;
+        let len = loop {
+            let read = self.text.read(buffer)?;
+            let len = self.spacing.as_mut().map_or(read, |spacing| spacing.remove(&mut buffer[..read]));
+            if len > 0 || read == 0 {
+                break len;
+            }
+        };
         self.kept.extend(&buffer[..len]);
         Ok(len)
     }
@@ -138,6 +194,7 @@ struct Table {
     separator: u8,
     quotes: bool,
     header: Vec<String>,
+    has_warned: bool,
 }
 
 impl Table {
@@ -168,6 +225,16 @@ impl Table {
                 }
                 // Whoever wrote `"Hello," she said` did not quote cells.
                 record = line.split(|&byte| byte == self.separator).collect();
+            }
+            if self.separator == b'\t'
+                && !self.has_warned
+                && record.iter().any(|cell| cell.contains(&b'\t') && cell.contains(&b'\n'))
+            {
+                self.has_warned = true;
+                tracing::warn!(
+                    "{}",
+                    place.error("has quotes around several lines with tabs, which are read as one cell")
+                );
             }
             return match record.iter().map(|cell| str::from_utf8(cell).map(str::to_owned)).collect() {
                 Ok(cells) => Ok(Some((place, cells))),

@@ -252,3 +252,28 @@ fn unequal_selection_is_flagged_and_markup_stays_text() {
     let gated = "eval labels --data rows.csv --prediction said --reference truth --group-by team --require disparate_impact_ratio>=0.8";
     assert_eq!(scratch.finish(gated).status.code(), Some(3));
 }
+
+#[test]
+fn labels_are_paired_by_their_key_and_cells_reach_a_prompt_as_they_were_typed() {
+    let scratch = Scratch::new();
+    let row = |n: usize| format!("{n},{},{}\n", n % 2, usize::from(n.is_multiple_of(3)));
+    scratch.write("a.csv", format!("id,truth,said\n{}", (0..60).map(row).collect::<String>()));
+    scratch.write("b.csv", format!("id,truth,said\n{}", (0..60).rev().map(row).collect::<String>()));
+    ["a", "b"].iter().for_each(|name| {
+        drop(scratch.run(&format!("eval labels --data {name}.csv --prediction said --reference truth -o {name}")))
+    });
+    assert_eq!(scratch.json("compare a b")["metrics"]["accuracy"]["interval"], json!([0.0, 0.0]));
+
+    scratch.write("rows.csv", "question,options,right\n\"{\"\"k\"\": true}\",\"[3, 4]\",1\nnot asked,\"[1, 2]\",0\n");
+    scratch.write(
+        "task.toml",
+        TASK.replace("jsonl", "csv").replace("\"[a, b, c]\"", "'options'\nfilter = 'options[0] > 2'"),
+    );
+    assert!(
+        scratch.json("eval task task.toml model --save-outputs out.json")["notes"]
+            .to_string()
+            .contains("1 rows of rows.csv pass no filter")
+    );
+    let asked: Value = serde_json::from_slice(&scratch.read("out.json")).unwrap();
+    assert_eq!([&asked["prompt"], &asked["reference"]], ["Q: {\"k\": true}\nA:", "4"]);
+}
