@@ -31,7 +31,11 @@ PROMPTS = {
 
 def with_lm_eval(model: Any, name: str, data: Path, limit: int | None = None) -> dict[str, float]:
     metrics = [{"metric": metric, "aggregation": "mean", "higher_is_better": True} for metric in ["acc", "acc_norm"]]
-    config = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
+    config: dict[str, Any] = {
+        "task": name,
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}},
+    }
     config |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": metrics} | PROMPTS[name]
     task = ConfigurableTask(config=config)
     started = time.perf_counter()

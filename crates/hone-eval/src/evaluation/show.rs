@@ -17,12 +17,14 @@ pub(crate) fn texts<const N: usize>(texts: [&str; N]) -> Vec<String> {
 }
 
 pub(crate) fn figure(value: Option<f64>) -> String {
-    value.map_or("–".into(), |value| number(value, 4))
+    // Shares line up, and a tiny KL keeps its digits.
+    let is_like_a_share = |value: f64| value == 0.0 || (0.01..=1.0).contains(&value.abs());
+    value.map_or("–".into(), |value| if is_like_a_share(value) { format!("{value:.4}") } else { number(value, 4) })
 }
 
 /// With as many decimals as `value` has.
 pub(crate) fn span(value: Option<f64>, interval: Option<[f64; 2]>) -> String {
-    let shown = figure(value.filter(|&value| value != 0.0).or(interval.map(|[_, high]| high)));
+    let shown = figure(value);
     let decimals = shown.split_once('.').map_or(0, |(_, fraction)| fraction.len());
     interval.map_or("–".into(), |[low, high]| format!("{low:.decimals$} to {high:.decimals$}"))
 }
