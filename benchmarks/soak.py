@@ -128,7 +128,9 @@ def main() -> None:
     print(f"{dict(sorted(outcomes.items()))}\n5xx: {failures:.0f}\npages held, running and waiting at the end: {left}")
     print(f"memory, median of each third: {[round(size) for size in thirds]} MB; at most {max(memory):.0f} MB")
     is_wrong = any(name.startswith("WRONG") for name in outcomes) or not (outcomes["equal"] and outcomes["reloaded"])
-    sys.exit(int(is_wrong or failures > 0 or any(left) or thirds[2] > 1.1 * thirds[1]))
+    # The allocator keeps some of each reload's memory for a while, which matters beside a tiny model.
+    has_grown = thirds[2] > max(1.1 * thirds[1], thirds[1] + 20)
+    sys.exit(int(is_wrong or failures > 0 or any(left) or has_grown))
 
 
 if __name__ == "__main__":

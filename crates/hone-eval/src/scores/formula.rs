@@ -100,6 +100,8 @@ pub(crate) struct Sample<'a> {
     values: Vec<f64>,
     /// For some columns, the rows from the largest value down.
     orders: HashMap<usize, Vec<(usize, f64)>>,
+    /// Columns of classes that are read in those orders, small enough to stay in cache.
+    classes: HashMap<usize, Vec<u16>>,
 }
 
 impl<'a> Sample<'a> {
@@ -108,7 +110,18 @@ impl<'a> Sample<'a> {
         let ranked = metrics.iter().flat_map(|metric| metric.formula.ranked_columns());
         let orders =
             ranked.map(|column| (column, ranks::descending(rows.iter().map(|row| row.values[column])))).collect();
-        Self { metrics, width, values: rows.iter().flat_map(|row| &row.values[..width]).copied().collect(), orders }
+        let truths = metrics
+            .iter()
+            .filter_map(|metric| if let Formula::Area { truth, .. } = metric.formula { Some(truth) } else { None });
+        let classes =
+            truths.map(|column| (column, rows.iter().map(|row| row.values[column] as u16).collect())).collect();
+        Self {
+            metrics,
+            width,
+            classes,
+            values: rows.iter().flat_map(|row| &row.values[..width]).copied().collect(),
+            orders,
+        }
     }
 
     pub(crate) fn whole(&self) -> Vec<Option<f64>> {
@@ -144,8 +157,9 @@ impl<'a> Sample<'a> {
                 of_classes(tallies.entry((truth, predicted)).or_insert_with(tally), measure, average)
             }
             Formula::Area { truth, curve, ref scores } => {
+                let classes = &self.classes[&truth];
                 let area = |&(class, column): &(usize, usize)| {
-                    let is_positive = |row: usize| self.values[row * self.width + truth] as usize == class;
+                    let is_positive = |row: usize| usize::from(classes[row]) == class;
                     curve.area(&self.orders[&column], counts, is_positive)
                 };
                 weighted_mean(scores.iter().map(area).filter(|area| area.is_finite()).map(|area| (area, 1.0)))
