@@ -5,6 +5,14 @@ use hone_kernels::{BLOCK, LinearInput, Matrix};
 
 use crate::step::Step;
 
+/// For each expert, the places among all the rows' choices that are its own.
+pub(crate) fn takers(routes: &[f32], chosen: usize, experts: usize) -> Vec<Vec<usize>> {
+    let mut takers = vec![Vec::new(); experts];
+    let choices = routes.chunks_exact(2 * chosen).flat_map(|route| &route[..chosen]);
+    choices.enumerate().for_each(|(slot, &expert)| takers[expert as usize].push(slot));
+    takers
+}
+
 impl Step<'_> {
     pub(crate) fn route(&self, route: &Route, scores: &[f32], out: &mut [f32]) {
         let mut experts: Vec<_> = (0..scores.len()).collect();
@@ -23,10 +31,7 @@ impl Step<'_> {
         let (experts, routes) = (self.weights[weight.0].get::<Vec<Matrix>>(), self.inputs.len() - 1);
         let (x, chosen, rows, columns) =
             (self.forms(routes), self.width(routes) / 2, experts[0].rows(), experts[0].columns());
-        let mut takers = vec![Vec::new(); experts.len()];
-        for slot in 0..self.tokens * chosen {
-            takers[self.row(routes, slot / chosen)[slot % chosen] as usize].push(slot);
-        }
+        let takers = takers(self.inputs[routes].floats, chosen, experts.len());
         let input_of = |slot: usize| if self.width(0) == columns { slot / chosen } else { slot };
         let (mut floats, mut int8, mut products) = (Vec::new(), Vec::new(), Vec::new());
         for (expert, slots) in experts.iter().zip(takers).filter(|(_, slots)| !slots.is_empty()) {

@@ -5,12 +5,13 @@ mod program;
 mod recurrence;
 mod sampling;
 mod step;
+mod tape;
 
 use std::sync::Arc;
 
 use hone_graph::{
-    Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Logprobs, Plan, Program, Query,
-    ReadRows, Shape, SharedBytes, Weight, WeightInfo,
+    Backward, Buffer, Cache, Ceilings, Device, DeviceError, Draw, Format, KvShape, KvType, Logprobs, Plan, Program,
+    Query, ReadRows, Shape, SharedBytes, Tape, Weight, WeightInfo,
 };
 use hone_kernels::{Isa, Kernels, KvCache};
 
@@ -83,6 +84,10 @@ impl Device for Cpu {
 
     fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError> {
         Ok(Box::new(program::CpuProgram::new(Arc::clone(&self.kernels), plan, weights)))
+    }
+
+    fn tape(&self, backward: Backward, frozen: Vec<Option<Weight>>) -> Result<Box<dyn Tape>, DeviceError> {
+        Ok(Box::new(tape::CpuTape::new(Arc::clone(&self.kernels), backward, frozen)))
     }
 
     fn cache(&self, kv_type: KvType, layers: &[KvShape]) -> Cache {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use hone_graph::{Batch, Buffer, Cache, DeviceError, Form, Node, Plan, Program, Rotary, Slot, Weight};
+use hone_graph::{Batch, Buffer, Cache, DeviceError, Form, Graph, Node, Plan, Program, Rotary, Slot, Weight};
 use hone_kernels::{BLOCK, Int8Block, Kernels, KvCache, LinearInput};
 
 use crate::recurrence::States;
@@ -75,7 +75,7 @@ impl CpuProgram {
         let highest = pages.chain(batch.page_copies.iter().flat_map(|(from, to)| [from, to])).max();
         cache.pages.grow_to(highest.map_or(0, |&highest| highest as usize + 1));
         batch.page_copies.iter().for_each(|&(from, to)| cache.pages.copy_page(from, to));
-        let turns = Turns::for_batch(plan, batch);
+        let turns = Turns::for_batch(&plan.graph, batch);
         let rows = |id| batch.rows(plan.graph.value(id).space);
         let len = |id| rows(id) * plan.graph.value(id).width;
 
@@ -136,9 +136,9 @@ pub(crate) fn sized<T: Clone + Default>(storage: &mut Vec<T>, len: usize, exact:
 pub(crate) struct Turns<'a>(Vec<(&'a Rotary, Vec<[f32; 2]>)>);
 
 impl<'a> Turns<'a> {
-    fn for_batch(plan: &'a Plan, batch: &Batch) -> Self {
+    pub(crate) fn for_batch(graph: &'a Graph, batch: &Batch) -> Self {
         let mut tables: Vec<(&Rotary, Vec<_>)> = Vec::new();
-        for rotary in plan.graph.nodes.iter().filter_map(|node| node.op.rotary()) {
+        for rotary in graph.nodes.iter().filter_map(|node| node.op.rotary()) {
             if !tables.iter().any(|(known, _)| *known == rotary) {
                 let segments = batch.segments.iter().zip(&batch.courses);
                 let rows = segments.flat_map(|(s, course)| (s.start..s.start + s.len).map(|at| (at, course.len)));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use hone_graph::DeltaRule;
 use hone_kernels::{DeltaStep, NormParts};
 
-use crate::step::{Rows, Step};
+use crate::step::{Rows, Step, first_rows};
 
 /// By the op's number in the graph, and by slot.
 pub(crate) type States = HashMap<(usize, u32), Vec<f32>>;
@@ -22,7 +22,7 @@ struct HeadTask<'a> {
 impl Step<'_> {
     /// The state is the last inputs, oldest first.
     pub(crate) fn convolve(&self, kernel: &[f32], states: &mut States, state: usize, outputs: Vec<Rows<'_>>) {
-        let (width, first_rows) = (self.width(0), self.first_rows());
+        let (width, first_rows) = (self.width(0), first_rows(&self.batch.segments));
         let (taps, zeros) = (kernel.len() / width, vec![0.0; width]);
         // Row `at` of a segment with its state before it.
         let input = |segment: usize, at: usize| match (at.checked_sub(taps - 1), self.batch.courses[segment].resumes) {
@@ -47,7 +47,7 @@ impl Step<'_> {
     }
 
     pub(crate) fn delta_rule(&self, rule: &DeltaRule, states: &mut States, state: usize, output: &mut [f32]) {
-        let (len, courses, first_rows) = (rule.state_len(), &self.batch.courses, self.first_rows());
+        let (len, courses, first_rows) = (rule.state_len(), &self.batch.courses, first_rows(&self.batch.segments));
         let head_len = len / rule.value_heads;
         // The slots that are written leave the map, so that those that are only read can be borrowed beside them.
         let mut take = |&(_, slot): &(usize, u32)| states.remove(&(state, slot)).unwrap_or_else(|| vec![0.0; len]);
@@ -102,15 +102,12 @@ impl Step<'_> {
                 self.kernels.norm(x, NormParts { epsilon, gain: Some(gain), ..NormParts::default() }, unit);
             }
             let fading = fadings[head] + self.floats(rule.fading_bias)[head];
-            let softplus = if fading > 20.0 { fading } else { fading.exp().ln_1p() };
-            let exponent = self.floats(rule.decay)[head] * softplus;
             let step = DeltaStep {
                 query: &units[0],
                 key: &units[1],
                 value: &x[2 * key_heads * key_dim + head * value_dim..][..value_dim],
-                // Any less would make subnormal numbers, which are slow on some CPUs.
-                decay: if exponent < -40.0 { 0.0 } else { exponent.exp() },
-                rate: 1.0 / (1.0 + (-rates[head]).exp()),
+                decay: retained(self.floats(rule.decay)[head] * softplus(fading)),
+                rate: sigmoid(rates[head]),
             };
             self.kernels.delta_rule(step, memory, answer);
             while let Some((_, save)) = saves.next_if(|((rows, _), _)| *rows == index + 1) {
@@ -119,4 +116,17 @@ impl Step<'_> {
         }
         answers
     }
+}
+
+pub(crate) fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// Any less would make subnormal numbers, which are slow on some CPUs.
+pub(crate) fn retained(exponent: f32) -> f32 {
+    if exponent < -40.0 { 0.0 } else { exponent.exp() }
 }

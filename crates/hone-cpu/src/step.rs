@@ -1,10 +1,10 @@
 //! Runs one node.
 
 use hone_graph::{
-    Attention, Batch, Graph, Index, Node, Norm, Op, Pooling, RelativeBias, Rotary, Shape, SharedBytes, Space, Weight,
+    Attention, Batch, Graph, Index, LowRank, Node, Norm, Op, Pooling, RelativeBias, Rotary, SharedBytes, Space, Weight,
     WeightId,
 };
-use hone_kernels::{Int8Block, Kernels, KvCache, LinearInput, Matrix, NormParts};
+use hone_kernels::{Int8Block, Kernels, KvCache, LinearInput, Matrix, NormParts, Segment};
 
 use crate::program::{CpuCache, Turns, sized};
 
@@ -42,6 +42,7 @@ impl Step<'_> {
                 let mut outputs: Vec<_> = outputs.into_iter().map(|rows| rows.floats).collect();
                 kernels.linear_with_biases(self.forms(self.inputs.len()), &matrices, &biases, &mut outputs);
             }
+            Op::Adapt(changes) => self.adapt(changes, outputs[0].floats),
             Op::GatedLinear { activation, gate, up } => {
                 let (x, gate, up) = (self.forms(self.inputs.len()), self.matrix(*gate), self.matrix(*up));
                 kernels.gated_linear(x, *activation, gate, up, outputs[0].floats);
@@ -109,27 +110,41 @@ impl Step<'_> {
         LinearInput { int8: self.inputs[count - 1].int8, ..self.inputs[0] }
     }
 
-    /// The first row of each segment.
-    pub(crate) fn first_rows(&self) -> Vec<usize> {
-        self.batch.segments.iter().scan(0, |row, segment| Some(std::mem::replace(row, *row + segment.len))).collect()
+    /// Each adapter multiplies all its rows at once.
+    fn adapt(&self, changes: &[LowRank], output: &mut [f32]) {
+        let (adapters, width) = (self.batch.adapters(self.space), self.width(1));
+        output.copy_from_slice(self.inputs[1].floats);
+        for change in changes {
+            let rows: Vec<_> = (0..self.tokens).filter(|&row| adapters[row] == change.adapter).collect();
+            let mut x = rows.iter().map(|&row| self.row(0, row)).collect::<Vec<_>>().concat();
+            for matrix in [change.down, change.up].map(|id| self.matrix(id)) {
+                let mut product = vec![0.0; rows.len() * matrix.rows()];
+                self.kernels.linear(
+                    LinearInput { tokens: rows.len(), floats: &x, int8: &[] },
+                    &[matrix],
+                    &mut [&mut product],
+                );
+                x = product;
+            }
+            for (row, added) in rows.into_iter().zip(x.chunks_exact(width)) {
+                self.kernels.add_scaled(added, change.scale, &mut output[row * width..][..width]);
+            }
+        }
     }
 
     fn embed(&self, table: WeightId, index: Index, outputs: Vec<Rows<'_>>) {
-        let entries: Vec<_> = match index {
-            Index::Token => self.batch.side(self.space).0.iter().map(|&token| token as usize).collect(),
-            Index::Position { offset } => self.batch.places(self.space).map(|(_, at)| at + offset).collect(),
-            Index::Type => (0..self.tokens).map(|row| self.batch.types.get(row).map_or(0, |&t| t as usize)).collect(),
-        };
+        let entries = entries(self.batch, index, self.space);
         let info = self.graph.weight(table);
-        self.each_float_row(outputs, |row, out| match info.shape {
-            Shape::Mapped { columns, .. } => {
-                let (bytes, len) = (self.weights[table.0].get::<SharedBytes>(), info.format.bytes(columns));
-                info.format.decode_into(&(**bytes).as_ref()[entries[row] * len..][..len], out);
+        let (weight, columns) = (&self.weights[table.0], info.shape.columns());
+        self.each_float_row(outputs, |row, out| {
+            match (weight.try_get::<Vec<f32>>(), weight.try_get::<SharedBytes>()) {
+                (Some(floats), _) => out.copy_from_slice(&floats[entries[row] * columns..][..columns]),
+                (_, Some(bytes)) => {
+                    let len = info.format.bytes(columns);
+                    info.format.decode_into(&(**bytes).as_ref()[entries[row] * len..][..len], out);
+                }
+                _ => self.matrix(table).read_row(entries[row], out),
             }
-            Shape::Small { columns, .. } => {
-                out.copy_from_slice(&self.floats(table)[entries[row] * columns..][..columns])
-            }
-            _ => self.matrix(table).read_row(entries[row], out),
         });
     }
 
@@ -193,7 +208,7 @@ impl Step<'_> {
     }
 
     fn pool(&self, pooling: Pooling, outputs: Vec<Rows<'_>>) {
-        let first_rows = self.first_rows();
+        let first_rows = first_rows(&self.batch.segments);
         self.each_float_row(outputs, |sequence, out| {
             let len = self.batch.segments[sequence].len;
             out.fill(if pooling == Pooling::Max { f32::MIN } else { 0.0 });
@@ -232,6 +247,22 @@ impl Step<'_> {
                 task(first + index, &mut row, &mut spare);
             }
         });
+    }
+}
+
+/// The first row of each segment.
+pub(crate) fn first_rows(segments: &[Segment]) -> Vec<usize> {
+    segments.iter().scan(0, |row, segment| Some(std::mem::replace(row, *row + segment.len))).collect()
+}
+
+/// The row of a table that each token takes.
+pub(crate) fn entries(batch: &Batch, index: Index, space: Space) -> Vec<usize> {
+    match index {
+        Index::Token => batch.side(space).0.iter().map(|&token| token as usize).collect(),
+        Index::Position { offset } => batch.places(space).map(|(_, at)| at + offset).collect(),
+        Index::Type => {
+            (0..batch.rows(space)).map(|row| batch.types.get(row).map_or(0, |&kind| kind as usize)).collect()
+        }
     }
 }
 

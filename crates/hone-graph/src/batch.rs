@@ -1,5 +1,7 @@
 //! What a program runs at once.
 
+use std::iter::repeat_n;
+
 use crate::{Segment, Space};
 
 /// Tokens of any number of sequences, side by side and never padded.
@@ -32,6 +34,8 @@ pub struct Course {
     /// Slots to take the state after so many of its rows, ending with all of them. Only that last may be `resumes`,
     /// and no other segment may name any.
     pub saves: Vec<(usize, u32)>,
+    /// Which of the graph's adapters changes its products.
+    pub adapter: usize,
 }
 
 /// The next tokens of one sequence.
@@ -61,7 +65,8 @@ impl Batch {
         source_len: usize,
     ) {
         let (len, slot) = (tokens.len(), pages[0]);
-        let course = Course { len: start + len, resumes: (start > 0).then_some(slot), saves: vec![(len, slot)] };
+        let course =
+            Course { len: start + len, resumes: (start > 0).then_some(slot), saves: vec![(len, slot)], adapter: 0 };
         self.push_run(Run { tokens, segment: Segment { start, len, pages, source_len }, course, outputs });
     }
 
@@ -84,6 +89,23 @@ impl Batch {
             Space::Outputs => self.outputs.len(),
             Space::Source => self.source_tokens.len(),
             Space::Sequences => self.segments.len(),
+        }
+    }
+
+    /// The adapter of each row.
+    pub fn adapters(&self, space: Space) -> Vec<usize> {
+        let owners = || self.segments.iter().zip(self.courses.iter().map(|course| course.adapter));
+        match space {
+            Space::Sequences => owners().map(|(_, adapter)| adapter).collect(),
+            Space::Tokens => owners().flat_map(|(segment, adapter)| repeat_n(adapter, segment.len)).collect(),
+            Space::Outputs => {
+                let all = self.adapters(Space::Tokens);
+                self.outputs.iter().map(|&row| all[row]).collect()
+            }
+            Space::Source => {
+                let of = |source: &Segment| owners().find(|(own, _)| own.pages == source.pages).map_or(0, |own| own.1);
+                self.source_segments.iter().flat_map(|source| repeat_n(of(source), source.len)).collect()
+            }
         }
     }
 

@@ -23,8 +23,7 @@ impl GraphBuilder {
     }
 
     pub fn weight(&mut self, info: WeightInfo) -> WeightId {
-        self.graph.weights.push(info);
-        WeightId(self.graph.weights.len() - 1)
+        self.graph.add_weight(info)
     }
 
     pub fn width(&self, x: ValueId) -> usize {

@@ -34,6 +34,11 @@ impl Graph {
         let (stored_bytes, row_operations) = match &node.op {
             Op::Embed { table, .. } => (rows * self.weight(*table).format.bytes(main.width), main.width),
             Op::Linear(_) | Op::ExpertLinear { .. } | Op::Gather | Op::Slice(_) => (0, 0),
+            Op::Adapt(changes) => {
+                let values: usize =
+                    [changes[0].down, changes[0].up].map(|id| self.weight(id).shape.values()).iter().sum();
+                (values * size_of::<f32>(), 2 * values)
+            }
             Op::Add | Op::Multiply | Op::Scale(_) | Op::Gain(_) => (0, main.width),
             Op::Quantize | Op::Activation(_) | Op::Rotary(_) => (0, 3 * main.width),
             Op::Route(_) | Op::Combine | Op::Pool(_) => (0, 2 * width(node.inputs[0])),

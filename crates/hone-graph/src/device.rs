@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Batch, Ceilings, Draw, Format, KvShape, KvType, Logprobs, Plan, Query, WeightInfo};
+use crate::{Backward, Batch, Ceilings, Draw, Format, KvShape, KvType, Logprobs, Plan, Query, Tape, WeightInfo};
 
 /// A failure of the device itself, such as running out of its memory.
 #[derive(Debug, thiserror::Error)]
@@ -40,13 +40,33 @@ opaque!(
     Buffer
 );
 opaque!(
-    /// A weight, in the device's own layout.
-    Weight
-);
-opaque!(
     /// KV pages and recurrent states. It grows to hold those that a batch names.
     Cache
 );
+
+/// A weight, in the device's own layout. Its clones share it.
+#[derive(Clone)]
+pub struct Weight(Arc<dyn Any + Send + Sync>);
+
+impl Weight {
+    pub fn new(contents: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(contents))
+    }
+
+    /// The contents, if they are of this type.
+    pub fn try_get<T: Any>(&self) -> Option<&T> {
+        self.0.downcast_ref()
+    }
+
+    /// The contents, for the device that made them.
+    pub fn get<T: Any>(&self) -> &T {
+        self.try_get().expect("memory is used on the device that made it")
+    }
+
+    pub fn get_mut<T: Any>(&mut self) -> &mut T {
+        Arc::get_mut(&mut self.0).and_then(|own| own.downcast_mut()).expect("only its one owner changes a weight")
+    }
+}
 
 /// A plan with its weights and scratch buffers.
 pub trait Program: Send {
@@ -98,6 +118,11 @@ pub trait Device: Send + Sync {
 
     /// `weights` follow the plan's list.
     fn program(&self, plan: Plan, weights: Vec<Weight>) -> Result<Box<dyn Program>, DeviceError>;
+
+    /// `frozen` follows the graph's list, with none for each weight that is trained. Those start as zeros.
+    fn tape(&self, _backward: Backward, _frozen: Vec<Option<Weight>>) -> Result<Box<dyn Tape>, DeviceError> {
+        Err(DeviceError(format!("{} cannot train", self.describe())))
+    }
 
     fn cache(&self, kv_type: KvType, layers: &[KvShape]) -> Cache;
 

@@ -1,9 +1,11 @@
 //! A model as a graph of coarse ops, the passes over it, and the trait of the devices that run it. No I/O.
 
+mod adapt;
 mod batch;
 mod builder;
 mod cost;
 mod device;
+mod differentiate;
 mod graph;
 mod op;
 mod passes;
@@ -11,13 +13,16 @@ mod plan;
 pub mod reference;
 mod sampling;
 mod stages;
+mod tape;
 
 pub use batch::{Batch, Course, Run};
 pub use builder::GraphBuilder;
 pub use cost::Cost;
 pub use device::{Buffer, Cache, Device, DeviceError, Program, ReadRows, SharedBytes, Weight};
+pub use differentiate::{Backward, Head, NotDifferentiable};
 pub use graph::{Form, Graph, Node, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
-pub use hone_kernels::{Activation, Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Pairing, Reach, Segment};
-pub use op::{Attention, DeltaRule, Index, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice};
+pub use hone_kernels::{Activation, AdamW, Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Pairing, Reach, Segment};
+pub use op::{Attention, DeltaRule, Index, LowRank, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice};
 pub use plan::{Fusion, Plan, Slot};
 pub use sampling::{Draw, Logprobs, Nudge, Query, Sampling, Steering};
+pub use tape::{Keeping, Pack, Part, Results, Tape};

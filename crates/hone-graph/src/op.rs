@@ -25,6 +25,16 @@ pub struct Projection {
     pub bias: Option<WeightId>,
 }
 
+/// What one adapter adds to a product: `scale × up · down · x`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LowRank {
+    /// The rows of sequences with this [`Course::adapter`](crate::Course::adapter) get it.
+    pub adapter: usize,
+    pub down: WeightId,
+    pub up: WeightId,
+    pub scale: f32,
+}
+
 /// Scales each run of `group` values to a root mean square of one, then applies a gain and a bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
@@ -165,6 +175,8 @@ pub enum Op {
     },
     /// The forms of x → one product for each projection.
     Linear(Vec<Projection>),
+    /// Float x, a product of it → the product, with what each row's adapter adds.
+    Adapt(Vec<LowRank>),
     /// x → the forms of its norm.
     Norm(Norm),
     /// x → x turned.
@@ -235,6 +247,7 @@ impl Op {
         match self {
             Self::Embed { .. } => "embed",
             Self::Linear(_) => "linear",
+            Self::Adapt(_) => "adapt",
             Self::Norm(_) => "norm",
             Self::Rotary(_) => "rotary",
             Self::CacheWrite { .. } => "cache_write",
@@ -264,7 +277,7 @@ impl Op {
         match self {
             Self::Linear(_) | Self::GatedLinear { .. } | Self::Norm(_) | Self::AddNorm(_) => true,
             Self::Activation(_) | Self::Scale(_) | Self::Gain(_) | Self::Multiply | Self::Add | Self::Quantize => true,
-            Self::Route(_) | Self::ExpertLinear { .. } | Self::Combine | Self::Slice(_) => true,
+            Self::Route(_) | Self::ExpertLinear { .. } | Self::Combine | Self::Slice(_) | Self::Adapt(_) => true,
             Self::Embed { .. } | Self::Rotary(_) | Self::Gather | Self::Pool(_) => false,
             Self::CacheWrite { .. } | Self::Attention(_) | Self::RotaryCacheWrite { .. } => false,
             Self::Convolution { .. } | Self::DeltaRule { .. } => false,
@@ -281,6 +294,11 @@ impl Op {
         }
     }
 
+    /// Every weight that it reads.
+    pub fn weights(&self) -> Vec<WeightId> {
+        self.clone().references().weights.into_iter().map(|id| *id).collect()
+    }
+
     pub fn rotary(&self) -> Option<&Rotary> {
         if let Self::Rotary(rotary) | Self::RotaryCacheWrite { rotary, .. } = self { Some(rotary) } else { None }
     }
@@ -294,6 +312,7 @@ impl Op {
             Self::Linear(projections) => {
                 named(projections.iter_mut().flat_map(|p| std::iter::once(&mut p.weight).chain(&mut p.bias)).collect())
             }
+            Self::Adapt(changes) => named(changes.iter_mut().flat_map(|c| [&mut c.down, &mut c.up]).collect()),
             Self::GatedLinear { gate, up, .. } => named(vec![gate, up]),
             Self::Norm(norm) | Self::AddNorm(norm) => named(norm.gain.iter_mut().chain(&mut norm.bias).collect()),
             Self::Route(route) => named(route.gains.iter_mut().collect()),

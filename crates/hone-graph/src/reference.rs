@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use hone_kernels::BLOCK;
 
 use crate::{
-    Activation, Attention, Batch, DeltaRule, Form, Graph, Index, Node, Norm, Op, Pairing, Pooling, Projection, Rotary,
-    Route, Shape, Space, WeightId,
+    Activation, Attention, Batch, DeltaRule, Form, Graph, Index, LowRank, Node, Norm, Op, Pairing, Pooling, Projection,
+    Rotary, Route, Shape, Space, WeightId,
 };
 
 type Rows = Vec<Vec<f32>>;
@@ -48,6 +48,7 @@ impl Interpreter<'_> {
         match &node.op {
             Op::Embed { table, index } => vec![self.embed(*table, *index, space)],
             Op::Linear(projections) => projections.iter().map(|&projection| self.project(inputs, projection)).collect(),
+            Op::Adapt(changes) => vec![self.adapt(inputs[0], inputs[1], changes)],
             Op::Norm(norm) => self.norm(inputs[0], *norm, &node.outputs),
             Op::Rotary(rotary) => vec![rotate(inputs[0], rotary)],
             Op::CacheWrite { layer } => {
@@ -114,6 +115,14 @@ impl Interpreter<'_> {
             rows.map(|(index, row)| dot(row, x) + self.entry(bias, index, 0.0)).collect()
         };
         self.form(forms, weight).iter().map(product).collect()
+    }
+
+    fn adapt(&self, x: &Rows, product: &Rows, changes: &[LowRank]) -> Rows {
+        let Some(change) = changes.iter().find(|change| change.adapter == self.batch.courses[0].adapter) else {
+            return product.clone();
+        };
+        let times = |x: &Rows, weight| self.project(&[x], Projection { weight, bias: None });
+        combine(product, &times(&times(x, change.down), change.up), |plain, added| plain + added * change.scale)
     }
 
     fn route(&self, scores: &[f32], route: &Route) -> Vec<f32> {

@@ -149,6 +149,8 @@ macro_rules! with_float {
     };
 }
 
+pub(crate) use with_float;
+
 #[inline(always)]
 fn has_spare_registers<S: Simd>(_: S) -> bool {
     S::HAS_SPARE_REGISTERS
@@ -187,18 +189,23 @@ impl Matrix {
         self.rows.div_ceil(LANES)
     }
 
-    fn panel<T: bytemuck::Pod>(&self, index: usize) -> Planes<'_, T> {
+    pub(crate) fn panel<T: bytemuck::Pod>(&self, index: usize) -> Planes<'_, T> {
         let bytes = self.shares.map(|share| LANES * share);
         [0, 1].map(|plane| {
             bytemuck::cast_slice(&self.planes[plane].as_slice::<u8>()[index * bytes[plane]..][..bytes[plane]])
         })
     }
 
+    /// Of a format that is not interleaved.
+    pub(crate) fn stored_row(&self, row: usize) -> &[u8] {
+        &self.planes[0].as_slice()[row * self.shares[0]..][..self.shares[0]]
+    }
+
     /// One row as f32: an embedding look-up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows);
         if self.format.is_decoded_for_products() {
-            return self.format.decode_into(&self.planes[0].as_slice()[row * self.shares[0]..][..self.shares[0]], out);
+            return self.format.decode_into(self.stored_row(row), out);
         }
         let (panel, mut stored) = (self.panel::<u8>(row / LANES), vec![0; self.format.bytes(self.columns)]);
         each_run(self.format, self.columns, |at, plane, packed_at, len| {

@@ -162,12 +162,19 @@ pub(crate) struct SharedOutput<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: the only access is `part`, whose callers keep their parts disjoint.
+// SAFETY: the only access is through `part` and `span`, whose callers keep their parts disjoint.
 unsafe impl Sync for SharedOutput<'_> {}
 
 impl<'a> SharedOutput<'a> {
     pub(crate) fn new(values: &'a mut [f32]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// Where some values start, for a task that touches only its own among them.
+    #[inline(always)]
+    pub(crate) fn span(&self, start: usize, len: usize) -> *mut f32 {
+        assert!(start <= self.len && len <= self.len - start);
+        self.start.wrapping_add(start)
     }
 
     /// # Safety

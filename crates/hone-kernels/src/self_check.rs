@@ -1,8 +1,8 @@
 //! A start-up comparison with the scalar kernels, against CPUs and emulators that misreport or miscompute.
 
 use crate::{
-    Activation, Attention, BLOCK, Error, Format, Grid, Int8Block, Isa, Kernels, KvCache, KvShape, KvType, LinearInput,
-    NormParts, Segment,
+    Activation, Attention, BLOCK, Error, Factor, Format, Grid, Int8Block, Isa, Kernels, KvCache, KvShape, KvType,
+    LinearInput, NormParts, Segment, Tiles, View, Writing,
 };
 
 /// Enough for two tiles of different sizes.
@@ -51,6 +51,12 @@ fn results(kernels: &Kernels) -> Results {
     let mut products = vec![0.0; TOKENS * ROWS];
     kernels.linear(LinearInput { tokens: TOKENS, floats: &x, int8: &int8 }, &[&narrow], &mut [&mut products]);
     results.push(("narrow Q8_0 product".to_owned(), products));
+
+    let mut tiles = Tiles::default();
+    kernels.tile(View::new(&x, TOKENS).turned(), &mut tiles);
+    let mut products = vec![0.0; TOKENS * ROWS];
+    kernels.product(&tiles, Factor::from(&narrow).turned(), Writing::Set, &mut products);
+    results.push(("training product".to_owned(), products));
 
     kernels.activate(Activation::Silu, &x, &mut out);
     results.push(("activation".to_owned(), out.clone()));

@@ -173,6 +173,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn interleave(self, a: Floats, b: Floats) -> [Floats; 2] {
+        let (low, high) = (halves!(|h| _mm256_unpacklo_ps(a[h], b[h])), halves!(|h| _mm256_unpackhi_ps(a[h], b[h])));
+        halves!(|h| [_mm256_permute2f128_ps::<0x20>(low[h], high[h]), _mm256_permute2f128_ps::<0x31>(low[h], high[h])])
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: Floats) -> f32 {
         avx2!({
             let eight = _mm256_add_ps(a[0], a[1]);

@@ -160,6 +160,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn interleave(self, a: Floats, b: Floats) -> [Floats; 2] {
+        let first = cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23]);
+        let second = cast([8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31]);
+        avx512!([_mm512_permutex2var_ps(a, first, b), _mm512_permutex2var_ps(a, second, b)])
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: Floats) -> f32 {
         self.0.sum_lanes(cast(a))
     }

@@ -91,6 +91,15 @@ pub(crate) trait Simd: Copy {
     fn power_of_two(self, n: Self::Floats) -> Self::Floats;
     /// Zero where `x < limit`, else `value`.
     fn zero_below(self, x: Self::Floats, limit: f32, value: Self::Floats) -> Self::Floats;
+    /// The lanes of both in turn.
+    #[inline(always)]
+    fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2] {
+        let (both, mut mixed) = ([self.store(a), self.store(b)], [[0.0; LANES]; 2]);
+        for i in 0..2 * LANES {
+            mixed[i / LANES][i % LANES] = both[i % 2][i / 2];
+        }
+        [self.load(&mixed[0]), self.load(&mixed[1])]
+    }
     /// Adds lanes by halving: `i` to `i + 8`, then `i + 4`, and so on.
     fn sum_lanes(self, a: Self::Floats) -> f32;
     fn max_lane(self, a: Self::Floats) -> f32;

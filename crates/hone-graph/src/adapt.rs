@@ -1,0 +1,38 @@
+//! The pass that puts adapters on a graph's products.
+
+use std::collections::HashMap;
+
+use crate::{Graph, LowRank, Node, Op, WeightId, WeightInfo};
+
+impl Graph {
+    pub fn add_weight(&mut self, info: WeightInfo) -> WeightId {
+        self.weights.push(info);
+        WeightId(self.weights.len() - 1)
+    }
+
+    /// The matrices of the plain products of an unfused graph, which are what adapters can change.
+    pub fn adaptable(&self) -> Vec<WeightId> {
+        self.nodes.iter().filter(|node| matches!(node.op, Op::Linear(_))).flat_map(|node| node.op.matrices()).collect()
+    }
+
+    /// Follows the product with each of these matrices by its changes. Values keep their numbers.
+    pub fn adapt(&mut self, mut changes: HashMap<WeightId, Vec<LowRank>>) {
+        for mut node in std::mem::take(&mut self.nodes) {
+            let Some(changes) = node.op.matrices().first().and_then(|matrix| changes.remove(matrix)) else {
+                self.nodes.push(node);
+                continue;
+            };
+            let plain = self.add_value(self.value(node.outputs[0]));
+            let (inputs, outputs) = (vec![node.inputs[0], plain], std::mem::replace(&mut node.outputs, vec![plain]));
+            let adapt = Node { op: Op::Adapt(changes), inputs, outputs, stage: node.stage };
+            self.nodes.extend([node, adapt]);
+        }
+    }
+
+    /// How many adapters a sequence can choose from, the first of which may be none.
+    pub fn adapters(&self) -> usize {
+        let changes =
+            self.nodes.iter().flat_map(|node| if let Op::Adapt(changes) = &node.op { &changes[..] } else { &[] });
+        changes.map(|change| change.adapter + 1).max().unwrap_or(1)
+    }
+}

@@ -1,0 +1,65 @@
+//! What a device does to train: a forward pass that remembers, its backward pass, and the optimizer's step.
+
+use crate::{AdamW, Batch, DeviceError, WeightId};
+
+/// Whole sequences, side by side. Those that start alike may have that start only once.
+#[derive(Clone, Debug, Default)]
+pub struct Pack {
+    /// With a segment for each sequence: all of it that no earlier one has.
+    pub batch: Batch,
+    /// For each segment, the rows of the positions before it.
+    pub histories: Vec<Vec<usize>>,
+    /// For each of the batch's outputs, the token whose log-probability is wanted.
+    pub targets: Vec<u32>,
+    /// What logits are divided by.
+    pub temperature: f32,
+}
+
+/// What a forward pass gives, or the loss's gradient by each of those numbers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Results {
+    /// Of the targets.
+    pub logprobs: Vec<f32>,
+    /// The graph's outputs, but for the logits.
+    pub outputs: Vec<Vec<f32>>,
+}
+
+/// How much a forward pass holds on to for its backward pass.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Keeping {
+    /// Blocks beyond this keep only their input, and are run again.
+    pub bytes: u64,
+    pub as_bf16: bool,
+}
+
+/// What a trained weight has for each of its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// In f32, even where products read it as BF16.
+    Value,
+    Gradient,
+    /// The optimizer's running means, of the gradient and of its square.
+    Mean,
+    Square,
+}
+
+pub trait Tape: Send {
+    /// Without `keeping`, no backward pass can follow.
+    fn forward(&mut self, pack: &Pack, keeping: Option<Keeping>) -> Result<Results, DeviceError>;
+
+    /// Adds to the gradients of the trained weights, for the pack that the last forward pass read.
+    fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<(), DeviceError>;
+
+    /// The first node whose result has a NaN or an infinity.
+    fn first_not_finite(&mut self, pack: &Pack) -> Result<Option<usize>, DeviceError>;
+
+    /// The squared length of a trained weight's gradient.
+    fn gradient_square(&self, weight: WeightId) -> Result<f64, DeviceError>;
+
+    /// Moves a trained weight, and clears its gradient.
+    fn step(&mut self, weight: WeightId, step: AdamW) -> Result<(), DeviceError>;
+
+    fn read(&self, weight: WeightId, part: Part) -> Result<Vec<f32>, DeviceError>;
+
+    fn write(&mut self, weight: WeightId, part: Part, values: Vec<f32>) -> Result<(), DeviceError>;
+}
