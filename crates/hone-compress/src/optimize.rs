@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use hone_graph::{Graph, Shape, WeightInfo};
+use hone_graph::{Format, Graph, Shape, WeightInfo};
 use hone_io::{IoContext, Sha256, WorkFolder, bytes_text, is_same_file, machine};
 use hone_kernels::Grid;
 use hone_models::gguf::{self, Metadata};
@@ -33,6 +33,8 @@ pub struct Outcome {
 /// What is known before the long work starts.
 struct Job<'a> {
     source: &'a Checkpoint,
+    /// The same with any adapter still apart, which is what the result is measured against.
+    original: &'a Checkpoint,
     settings: &'a Settings,
     resources: Resources<'a>,
     target: Graph,
@@ -43,9 +45,11 @@ struct Job<'a> {
 }
 
 /// Writes `settings.output` and its reports. They appear only once the file has been reloaded and measured.
-pub fn optimize(source: &Checkpoint, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
+pub fn optimize(original: &Checkpoint, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
     let started = Instant::now();
-    source.require_decoder("optimizing")?;
+    original.require_decoder("optimizing")?;
+    // BF16 has too few bits for a small change.
+    let source = &original.merged(|format| if format == Format::F32 { format } else { Format::F16 })?;
     check_output(source, settings)?;
     let given = GivenTexts::read(source, settings)?;
     let target = with_target_formats(&source.graph, settings.grid);
@@ -55,7 +59,7 @@ pub fn optimize(source: &Checkpoint, settings: &Settings, resources: Resources<'
     let mut tensors = source.tensor_list()?;
     tensors.splice(tensors.len() - target.weights.len().., target.weights.iter().cloned());
     let inputs = [check_and_hash(source, resources)?, given.files.clone()].concat();
-    let job = Job { source, settings, resources, target, metadata, tensors, inputs, started };
+    let job = Job { source, original, settings, resources, target, metadata, tensors, inputs, started };
     if let Some(report) = job.finished_report() {
         return Ok(Outcome { report, was_up_to_date: true });
     }
@@ -197,7 +201,7 @@ impl Job<'_> {
 
         let draft = work.path().join("draft.gguf");
         quantizer.write(&draft, &self.metadata, &self.tensors)?;
-        let measured = report::measure(source, &Checkpoint::open_path(&draft)?, &texts, settings, resources)?;
+        let measured = report::measure(self.original, &Checkpoint::open_path(&draft)?, &texts, settings, resources)?;
         let provenance = Provenance {
             hone_version: VERSION.into(),
             created: hone_report::now(),
@@ -231,7 +235,7 @@ impl Job<'_> {
             )
         });
         let requantized =
-            self.source.graph.weights.iter().any(|weight| !weight.format.is_float()).then(|| {
+            self.original.graph.weights.iter().any(|weight| !weight.format.is_float()).then(|| {
                 "The source was already quantized. The loss shown comes on top of what it had lost.".to_owned()
             });
         unfit.into_iter().chain(requantized).collect()

@@ -59,7 +59,7 @@ impl Sequence {
     pub(crate) fn beam_queries(&mut self, first_row: usize, codec: &Codec) -> Result<Vec<Query>> {
         let search = self.search.as_mut().expect("it is a search");
         if search.beams.is_empty() {
-            let (tokens, pages, steerer) = (self.tokens.clone(), std::mem::take(&mut self.pages), self.steerer.clone());
+            let (tokens, pages, steerer) = (self.tokens.clone(), self.pages.take(), self.steerer.clone());
             search.beams.push(Beam { tokens, pages, steerer, logprob: 0.0 });
         }
         let top = search.candidates(codec);

@@ -32,6 +32,17 @@ pub struct TextReader {
 }
 
 impl TextReader {
+    pub fn of(checkpoint: &Checkpoint) -> Self {
+        let types = checkpoint.graph.weights.iter().find(|weight| weight.name == "token_types.weight");
+        Self {
+            codec: Arc::clone(&checkpoint.codec),
+            lowercases: checkpoint.embedding.lowercases,
+            vocabulary: checkpoint.vocabulary(),
+            last_type: types.map_or(0, |table| table.shape.rows() as u32 - 1),
+            most_tokens: checkpoint.embedding.most_tokens.unwrap_or(usize::MAX).min(checkpoint.context),
+        }
+    }
+
     /// The tokens of a text or a pair. Unless `truncates`, one that is too long is refused.
     pub fn tokenize(&self, text: &str, second: Option<&str>, truncates: bool) -> Result<Marked> {
         let lowered = self.lowercases.then(|| text.to_lowercase());
@@ -65,14 +76,7 @@ impl Encoder {
     pub fn load(checkpoint: &Checkpoint, device: &Arc<dyn Device>) -> Result<Self> {
         checkpoint.require(&[Task::Embed, Task::ClassifyText, Task::ClassifyTokens], "classify them")?;
         let model = Model::load(checkpoint, device, LoadOptions { kv_type: KvType::F32, ..LoadOptions::default() })?;
-        let types = checkpoint.graph.weights.iter().find(|weight| weight.name == "token_types.weight");
-        let reader = TextReader {
-            codec: Arc::clone(&checkpoint.codec),
-            lowercases: checkpoint.embedding.lowercases,
-            vocabulary: checkpoint.vocabulary(),
-            last_type: types.map_or(0, |table| table.shape.rows() as u32 - 1),
-            most_tokens: checkpoint.embedding.most_tokens.unwrap_or(usize::MAX).min(checkpoint.context),
-        };
+        let reader = TextReader::of(checkpoint);
         Ok(Self { model, task: checkpoint.task, normalizes: checkpoint.embedding.normalizes, reader })
     }
 

@@ -25,6 +25,7 @@ pub struct Limits {
     /// These follow from the model's graph.
     pub has_source: bool,
     pub long_beyond: Option<usize>,
+    pub adapters: usize,
 }
 
 impl Limits {
@@ -45,11 +46,12 @@ impl Limits {
             snapshots: Self::RUNNING,
             has_source: false,
             long_beyond: None,
+            adapters: 1,
         }
     }
 
     pub(crate) fn for_graph(self, graph: &Graph) -> Self {
-        Self { has_source: graph.has_source(), long_beyond: graph.long_beyond(), ..self }
+        Self { has_source: graph.has_source(), long_beyond: graph.long_beyond(), adapters: graph.adapters(), ..self }
     }
 
     /// Divides room for so many recurrent states. A running request may hold two in a step.
@@ -119,6 +121,7 @@ impl Limits {
             _ if request.stop_tokens.iter().any(|&id| id as usize >= vocabulary) => {
                 refuse("stop_token_ids", format!("token ids below {vocabulary}"))
             }
+            _ if request.adapter >= self.adapters => refuse("adapter", format!("below {}", self.adapters)),
             _ if self.has_source && request.prompt_logprobs.is_some() => {
                 refuse("prompt_logprobs", "left out for an encoder-decoder, which does not predict its prompt".into())
             }

@@ -46,17 +46,22 @@ impl Model {
         Self::with_weights(graph, device, options, |weight| match (changed(weight)?, weight.shape) {
             (Some(bytes), Shape::Mapped { .. }) => Ok(device.mapped_weight(Arc::new(bytes))?),
             (Some(bytes), _) => Ok(device.weight(weight, &bytes)?),
-            (None, Shape::Mapped { .. }) => Ok(device.mapped_weight(tensors.map(&weight.name)?)?),
-            (None, _) => {
-                // The device only passes a failure on, so its type is kept here.
-                let failure = OnceLock::new();
-                let loaded = device.weight_from(weight, &|rows| {
-                    let bytes = tensors.read_rows(&weight.name, rows);
-                    bytes.map(Cow::from).map_err(|error| DeviceError(failure.get_or_init(|| error).to_string()))
-                });
-                loaded.map_err(|error| failure.into_inner().map_or(error.into(), Error::from))
-            }
+            (None, _) => Self::load_weight(&**device, tensors, weight),
         })
+    }
+
+    /// One weight, as `tensors` has it.
+    pub fn load_weight(device: &dyn Device, tensors: &Tensors, weight: &WeightInfo) -> Result<Weight> {
+        if let Shape::Mapped { .. } = weight.shape {
+            return Ok(device.mapped_weight(tensors.map(&weight.name)?)?);
+        }
+        // The device only passes a failure on, so its type is kept here.
+        let failure = OnceLock::new();
+        let loaded = device.weight_from(weight, &|rows| {
+            let bytes = tensors.read_rows(&weight.name, rows);
+            bytes.map(Cow::from).map_err(|error| DeviceError(failure.get_or_init(|| error).to_string()))
+        });
+        loaded.map_err(|error| failure.into_inner().map_or(error.into(), Error::from))
     }
 
     /// The same, with `read` giving every weight's bytes in the graph's format for it.
@@ -82,7 +87,16 @@ impl Model {
         let loaded = order.into_iter().map(|(index, weight)| Ok((index, load(weight)?)));
         let mut weights = loaded.collect::<Result<Vec<_>>>()?;
         weights.sort_by_key(|(index, _)| *index);
+        Self::from_weights(graph, device, options, weights.into_iter().map(|(_, weight)| weight).collect())
+    }
 
+    /// With weights that are on the device already, and may be shared.
+    pub fn from_weights(
+        graph: Graph,
+        device: &Arc<dyn Device>,
+        options: LoadOptions,
+        weights: Vec<Weight>,
+    ) -> Result<Self> {
         let plan = Plan::new(graph, options.fusion, |format| device.takes_int8(format));
         let graph = &plan.graph;
         Ok(Self {
@@ -90,7 +104,7 @@ impl Model {
             cache: device.cache(options.kv_type, &graph.cache_layers),
             outputs: graph.outputs.iter().map(|_| device.zeros(0)).collect::<Result<_, _>>()?,
             kv_type: options.kv_type,
-            program: device.program(plan.clone(), weights.into_iter().map(|(_, weight)| weight).collect())?,
+            program: device.program(plan.clone(), weights)?,
             plan,
         })
     }

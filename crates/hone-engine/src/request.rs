@@ -40,6 +40,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Whether the reply is a text of its own, as in chat, and not the prompt's continuation.
     pub is_new_text: bool,
+    /// The number of one of the model's adapters, as [`Checkpoint::with_adapters`](hone_models::Checkpoint::with_adapters) counts them.
+    pub adapter: usize,
 }
 
 /// Ends a model's thinking for it, with `closing`, after so many `tokens`.
@@ -99,6 +101,7 @@ impl Request {
             stop,
             ignore_eos,
             is_new_text,
+            adapter: 0,
         }
     }
 

@@ -248,7 +248,11 @@ impl Scheduler {
                     rows[index] = Some(row);
                     while sequence.voices.len() > 1 {
                         // A reply that finds no seat takes its first token, and then waits like any request.
-                        let pages = if free_seats > 0 { self.pages.fork(&sequence.pages) } else { PageList::default() };
+                        let pages = if free_seats > 0 {
+                            self.pages.fork(&sequence.pages)
+                        } else {
+                            PageList::new(sequence.pages.adapter)
+                        };
                         free_seats = free_seats.saturating_sub(1);
                         siblings.push((sequence.split_off(pages), row));
                     }

@@ -44,7 +44,7 @@ impl Sequence {
             savings: Savings { cached_tokens: tokens.len(), ..Savings::default() },
             steerer: Steerer::new(&request, &tokens[source_len..], limits.vocabulary),
             tokens,
-            pages: PageList::default(),
+            pages: PageList::new(request.adapter),
             guesses: Guesses::default(),
             logprobs: request.logprobs,
             scoring: request.prompt_logprobs.map(|top| (top, Vec::new())),

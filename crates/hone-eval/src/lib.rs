@@ -29,7 +29,7 @@ pub use subject::{Bench, Subject};
 pub enum Error {
     #[error(transparent)]
     Engine(#[from] hone_engine::Error),
-    #[error("{source}{}", if matches!(source, hone_io::Error::BadRow { .. }) { SKIP_HINT } else { "" })]
+    #[error("{source}{}", source.hint())]
     Io {
         #[from]
         source: hone_io::Error,
@@ -42,7 +42,5 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
 }
-
-const SKIP_HINT: &str = "\nMend it, or pass --skip-bad-rows to leave such rows out.";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

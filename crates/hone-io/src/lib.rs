@@ -50,6 +50,11 @@ fn remedy(error: &std::io::Error) -> &'static str {
 }
 
 impl Error {
+    /// A line to add, for a command that can skip bad rows.
+    pub fn hint(&self) -> &'static str {
+        if let Self::BadRow { .. } = self { "\nMend it, or pass --skip-bad-rows to leave such rows out." } else { "" }
+    }
+
     pub fn content(path: &Path, problem: impl Into<String>) -> Self {
         Self::Content { path: path.to_owned(), problem: problem.into() }
     }

@@ -45,7 +45,8 @@ impl WorkFolder {
         folder.replaced_other_job = !resumes && folder.saved_bytes() > 0;
         for file in folder.files().filter(|file| !(file.ends_with(LOCK) || (resumes && is_piece(file)))) {
             if !(resumes && file.ends_with(MANIFEST)) {
-                fs::remove_file(&file).doing("remove", &file)?;
+                if file.is_dir() { fs::remove_dir_all(&file) } else { fs::remove_file(&file) }
+                    .doing("remove", &file)?;
             }
         }
         if !resumes {
@@ -92,6 +93,11 @@ impl WorkFolder {
         let mut bytes = fs::read(self.piece_path(name)).ok()?;
         let digest = bytes.split_off(bytes.len().checked_sub(DIGEST_LEN)?);
         (digest == Sha256::of(&bytes).as_bytes()).then_some(bytes)
+    }
+
+    /// Drops a piece that is no longer needed.
+    pub fn forget(&self, name: &str) {
+        fs::remove_file(self.piece_path(name)).ok();
     }
 
     /// Removes the folder and its pieces.

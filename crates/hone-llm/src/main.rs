@@ -28,6 +28,11 @@ enum Command {
     Optimize(commands::optimize::Args),
     /// Serve models over OpenAI's and Triton's protocols, with metrics and a web page
     Serve(Box<commands::serve::Args>),
+    /// Fine-tune a model on your data, and measure what that changed
+    #[command(subcommand)]
+    Tune(Box<commands::tune::Command>),
+    /// Fold a LoRA adapter into its base
+    Merge(commands::merge::Args),
     /// Talk to a model in the terminal
     Chat(Box<commands::chat::Args>),
     /// Turn texts into vectors, and show how alike they are
@@ -62,6 +67,8 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Optimize(args) => commands::optimize::run(args),
         Command::Serve(args) => commands::serve::run(*args),
+        Command::Tune(command) => commands::tune::run(*command),
+        Command::Merge(args) => commands::merge::run(args),
         Command::Chat(args) => commands::chat::run(*args),
         Command::Embed(args) => commands::embed::run(args),
         Command::Classify(args) => commands::classify::run(args),
@@ -81,8 +88,9 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             terminal::say(format_args!("error: {error}"));
-            let is_usage =
-                error.is::<options::Usage>() || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)));
+            let is_usage = error.is::<options::Usage>()
+                || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)))
+                || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)));
             ExitCode::from(if error.is::<results::Unmet>() { 3 } else { 1 + u8::from(is_usage) })
         }
     }

@@ -1,6 +1,6 @@
 //! Arguments that mean the same in every command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
@@ -8,7 +8,7 @@ use hone_cpu::Cpu;
 use hone_engine::{EngineOptions, LoadOptions};
 use hone_graph::KvType;
 use hone_io::rows::FieldNames;
-use hone_models::{Checkpoint, Hub};
+use hone_models::{Adapter, Checkpoint, Hub};
 
 use crate::Result;
 use crate::terminal::Bars;
@@ -34,6 +34,24 @@ pub struct ModelArg {
 impl ModelArg {
     pub fn open(&self) -> Result<Checkpoint> {
         Ok(Checkpoint::open(&self.model, &Hub::from_env(), &Bars::default())?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AdapterArg {
+    /// A LoRA adapter for the model: a PEFT folder or hub id. One that names its base can also be given as the model
+    #[arg(long, value_name = "FOLDER")]
+    pub adapter: Option<PathBuf>,
+}
+
+impl AdapterArg {
+    pub fn open(&self, model: impl AsRef<Path>) -> std::result::Result<Checkpoint, hone_models::Error> {
+        let (hub, bars) = (Hub::from_env(), Bars::default());
+        let Some(path) = &self.adapter else { return Checkpoint::open(model, &hub, &bars) };
+        let adapter = Adapter::open(path, &hub, &bars)?;
+        let mut adapted = Checkpoint::open(model, &hub, &bars)?.with_adapter(&adapter)?;
+        adapted.name = format!("{}+{}", adapted.name, adapter.name.rsplit('/').next().unwrap_or_default());
+        Ok(adapted)
     }
 }
 

@@ -83,3 +83,7 @@ pub fn enforce(verdicts: &[Verdict]) -> Result {
     let unmet: Vec<_> = verdicts.iter().filter(|verdict| !verdict.passed).map(Verdict::to_string).collect();
     if unmet.is_empty() { Ok(()) } else { Err(Unmet(unmet.join("; ")).into()) }
 }
+
+pub fn print_report(report: &Report, as_json: bool) -> std::io::Result<()> {
+    print(if as_json { report.to_json() + "\n" } else { format!("\n{}\n", report.to_text()) })
+}

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use hone_graph::{Format, Graph, Pooling, Shape, WeightInfo};
 use hone_io::Progress;
 
+use crate::adapter::Attached;
 use crate::architecture::{Architecture, Kind, Purpose, Settings, llama_cpp_caveats, stays_float};
-use crate::folder::Folder;
+use crate::folder::Origin;
 use crate::gguf::{self, Metadata};
 use crate::hub::Snapshot;
+use crate::source::{Place, Source};
 use crate::tensors::Opened;
-use crate::{Codec, Embedding, Error, Generation, Hub, Labels, Message, Result, Tensors, Tokenizer};
+use crate::{Adapter, Codec, Embedding, Error, Generation, Hub, Labels, Message, Result, Tensors, Tokenizer};
 
 /// What a checkpoint's graph does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,7 @@ impl Task {
     }
 }
 
+#[derive(Clone)]
 pub struct Checkpoint {
     /// The hub id, or the name of the folder or file.
     pub name: String,
@@ -63,13 +66,21 @@ pub struct Checkpoint {
     pub labels: Labels,
     /// Every file that the model was read from.
     pub files: Vec<PathBuf>,
-    body: Body,
+    pub(crate) body: Body,
+    /// What would open it again without its adapters: a hub id or an absolute path.
+    pub(crate) location: String,
+    pub(crate) attached: Vec<Attached>,
+    /// Whether an encoder's graph gives logits for hidden tokens, in place of vectors.
+    pub(crate) unmasks: bool,
 }
 
 /// What a graph is built from, beside the tensors.
+#[derive(Clone)]
 pub(crate) struct Body {
     pub architecture: &'static Architecture,
     pub metadata: Metadata,
+    /// `None` for a GGUF file.
+    pub origin: Option<Origin>,
 }
 
 /// What a folder or a GGUF file gives.
@@ -84,22 +95,25 @@ pub(crate) struct Parts {
 }
 
 impl Body {
-    fn settings(&self, tensors: &Tensors) -> Result<Settings> {
+    pub(crate) fn settings(&self, tensors: &Tensors) -> Result<Settings> {
         Settings::read(self.architecture, &self.metadata, tensors)
     }
 }
 
 impl Parts {
-    fn of_gguf<'a>(name: &std::ffi::OsStr, open: impl FnMut(&std::ffi::OsStr) -> Result<Opened<'a>>) -> Result<Self> {
+    pub(crate) fn of_gguf<'a>(
+        name: &std::ffi::OsStr,
+        open: impl FnMut(&std::ffi::OsStr) -> Result<Opened<'a>>,
+    ) -> Result<Self> {
         let (metadata, tensors) = gguf::read(name, open, |metadata| Architecture::of_gguf(metadata).map(drop))?;
         let (tokenizer, architecture) = (Arc::new(Tokenizer::from_gguf(&metadata)?), Architecture::of_gguf(&metadata)?);
         let (embedding, files) = (Embedding::of_gguf(&metadata, architecture, &tensors)?, tensors.files.clone());
-        let body = Body { architecture, metadata };
+        let body = Body { architecture, metadata, origin: None };
         Ok(Self { body, task: Task::Generate, tensors, tokenizer, embedding, labels: Labels::default(), files })
     }
 
     /// The header is judged before the weights are downloaded.
-    fn of_hub_gguf(snapshot: &Snapshot<'_>, name: &str) -> Result<Self> {
+    pub(crate) fn of_hub_gguf(snapshot: &Snapshot<'_>, name: &str) -> Result<Self> {
         let lacks = |part: &str| Error::from(snapshot.lacks(part));
         if snapshot.is_unknown(name) {
             let peek = |part: &str| snapshot.peek(part)?.ok_or_else(|| lacks(part));
@@ -112,53 +126,47 @@ impl Parts {
 
 /// Refuses what would be refused once downloaded. A header that could not be fetched is left to the download.
 pub(crate) fn judge_headers(parts: Result<Parts>) -> Result<()> {
-    match parts.and_then(|parts| Checkpoint::assemble(String::new(), None, parts)) {
+    match parts.and_then(|parts| Checkpoint::assemble(Source::default(), parts, None)) {
         Ok(_) | Err(Error::Io(hone_io::Error::Io { .. })) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
+fn purpose<'a>(task: Task, embedding: &'a Embedding, labels: &Labels) -> Result<Purpose<'a>> {
+    Ok(match task {
+        Task::Generate => Purpose::Generate,
+        Task::Embed => embedding.purpose()?,
+        Task::ClassifyText => Purpose::Classify { pooling: Some(labels.pooling), labels: labels.names.len() },
+        Task::ClassifyTokens => Purpose::Classify { pooling: None, labels: labels.names.len() },
+    })
+}
+
 impl Checkpoint {
-    /// Opens a GGUF file, a folder or, if no such path exists, a hub id, which is downloaded as needed.
+    /// Opens a GGUF file, a folder or, if no such path exists, a hub id, which is downloaded as needed. A PEFT adapter
+    /// opens as its base with that adapter.
     pub fn open(model: impl AsRef<Path>, hub: &Hub, progress: &dyn Progress) -> Result<Self> {
-        let path = model.as_ref();
-        let Some((id, tag)) = path.to_str().filter(|_| !path.exists()).and_then(Hub::parse_id) else {
-            return Self::open_path(path);
-        };
-        let (snapshot, file) = match tag {
-            Some(tag) => hub.tagged(id, tag, progress).map(|(snapshot, file)| (snapshot, Some(file)))?,
-            None => (hub.snapshot(id, progress)?, None),
-        };
-        let parts = file.map_or_else(|| Folder::Hub(&snapshot).read(), |file| Parts::of_hub_gguf(&snapshot, &file))?;
-        let model = Self::assemble(path.to_string_lossy().into_owned(), Some(snapshot.commit.clone()), parts)?;
-        snapshot.make_current();
-        Ok(model)
+        let opened = Source::find(model.as_ref(), hub, progress, |source, place| match place {
+            Place::Folder(folder) if Adapter::is_in(folder)? => Ok(Err(Adapter::read(source, folder)?)),
+            place => Ok(Ok(Self::assemble(source, place.read()?, None)?)),
+        });
+        opened?.or_else(|adapter| adapter.on_its_base(hub, progress))
+    }
+
+    pub(crate) fn open_base(model: &Path, hub: &Hub, progress: &dyn Progress) -> Result<Self> {
+        Source::find(model, hub, progress, |source, place| Self::assemble(source, place.read()?, None))
     }
 
     pub fn open_path(path: &Path) -> Result<Self> {
-        if !path.exists() {
-            return Err(Error::NotFound(path.display().to_string()));
-        }
-        let whole_path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        let name = whole_path.file_name().unwrap_or("model".as_ref());
-        if path.is_dir() {
-            return Self::assemble(name.to_string_lossy().into_owned(), None, Folder::Local(path).read()?);
-        }
-        let parts = Parts::of_gguf(name, |part| Opened::local(&path.with_file_name(part)))?;
-        Self::assemble(gguf::parse_name(&name.to_string_lossy()).0.to_owned(), None, parts)
+        let (source, place) = Source::local(path)?;
+        Self::assemble(source, place.read()?, None)
     }
 
-    fn assemble(name: String, revision: Option<String>, parts: Parts) -> Result<Self> {
+    /// With a `seed`, weights that are missing are new ones.
+    pub(crate) fn assemble(source: Source, parts: Parts, seed: Option<u64>) -> Result<Self> {
         let Parts { body, task, mut tensors, tokenizer, embedding, labels, files } = parts;
-        let (settings, count) = (body.settings(&tensors)?, labels.names.len());
+        let (settings, Source { name, revision, location }) = (body.settings(&tensors)?, source);
         settings.prune(&mut tensors);
-        let purpose = match task {
-            Task::Generate => Purpose::Generate,
-            Task::Embed => embedding.purpose()?,
-            Task::ClassifyText => Purpose::Classify { pooling: Some(labels.pooling), labels: count },
-            Task::ClassifyTokens => Purpose::Classify { pooling: None, labels: count },
-        };
-        let graph = settings.graph(&body.metadata, &tensors, purpose)?;
+        let graph = body.graph(&mut tensors, purpose(task, &embedding, &labels)?, seed)?;
         settings.check_all_used(&graph, &tensors)?;
         let codec = Arc::new(Codec::new(tokenizer, &body.metadata, graph.weights[0].shape.rows())?);
         let (architecture, context, generation) =
@@ -177,7 +185,27 @@ impl Checkpoint {
             labels,
             files,
             body,
+            location,
+            attached: Vec::new(),
+            unmasks: false,
         })
+    }
+
+    /// Makes the graph again, after its task, tensors or adapters have changed.
+    pub(crate) fn rebuilt(mut self, seed: Option<u64>) -> Result<Self> {
+        let purpose = if self.unmasks { Purpose::Unmask } else { purpose(self.task, &self.embedding, &self.labels)? };
+        self.graph = self.body.graph(&mut self.tensors, purpose, seed)?;
+        self.put_adapters_in_graph()?;
+        Ok(self)
+    }
+
+    /// Whether it was read from `transformers`' files, and so can be written as such.
+    pub fn is_folder(&self) -> bool {
+        self.body.origin.is_some()
+    }
+
+    pub fn is_encoder(&self) -> bool {
+        self.body.architecture.kind == Kind::Encoder
     }
 
     /// Refuses a model that does none of `tasks`. `wanted` completes "it cannot".
@@ -208,9 +236,7 @@ impl Checkpoint {
             self.context /= 2;
         }
         self.embedding.pooling = pooling.unwrap_or(self.embedding.pooling);
-        self.graph =
-            self.body.settings(&self.tensors)?.graph(&self.body.metadata, &self.tensors, self.embedding.purpose()?)?;
-        Ok(Self { task: Task::Embed, ..self })
+        Self { task: Task::Embed, ..self }.rebuilt(None)
     }
 
     /// The same model with its float matrices rounded to 8 bits as they are read.

@@ -155,6 +155,39 @@ impl Codec {
         Ok((self.encode_within_reason(&text, Some(mark).filter(|&mark| text.contains(mark)), context)?, thinking))
     }
 
+    /// For a conversation that ends with a reply: the tokens of its prompt, exactly as they are served, and those of the
+    /// reply with whatever closes it.
+    pub fn encode_exchange(&self, mut conversation: Conversation, context: usize) -> Result<[Vec<u32>; 2]> {
+        let template = self.template()?;
+        let mark = self.shield.get_or_init(|| template.shield(&self.tokenizer)).apply(&mut conversation)?;
+        let encode =
+            |text: &str| self.encode_within_reason(text, Some(mark).filter(|&mark| text.contains(mark)), context);
+        let whole = template.render_whole(Conversation { ending: Ending::Closed, ..conversation.clone() })?.0;
+        let (whole_tokens, last) = (encode(&whole)?, conversation.messages.pop().unwrap_or_default());
+        let prompt = template.render_whole(Conversation { ending: Ending::Reply, ..conversation })?.0;
+        let prompt_tokens = encode(&prompt)?;
+        let mut reply = match whole_tokens.strip_prefix(&prompt_tokens[..]) {
+            Some(reply) => reply.to_vec(),
+            // A token spans the boundary, or the template opens a reply otherwise than it shows a finished one.
+            None => {
+                let shared =
+                    prompt.chars().zip(whole.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+                let words =
+                    last["content"].as_str().map(str::trim).filter(|words| !words.is_empty() && shared < prompt.len());
+                encode(&whole[shared + words.and_then(|words| whole[shared..].rfind(words)).unwrap_or(0)..])?
+            }
+        };
+        if !reply.iter().any(|id| self.stop_tokens.contains(id)) {
+            reply.extend(self.end_token());
+        }
+        Ok([prompt_tokens, reply])
+    }
+
+    /// What a plain text ends with, so that generating stops there.
+    pub fn end_token(&self) -> Option<u32> {
+        self.bos_and_eos[1].filter(|eos| self.stop_tokens.contains(eos)).or(self.stop_tokens.first().copied())
+    }
+
     /// A text as it is, and a conversation as the model reads it.
     pub fn text_of(&self, example: Example) -> Result<String> {
         let Some((template, messages)) = self.template.as_ref().zip(example.messages()) else {

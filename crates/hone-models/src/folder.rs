@@ -7,16 +7,18 @@ use std::sync::Arc;
 use hone_io::{read_json, read_text};
 use serde_json::Value as Json;
 
+use crate::architecture::Kind;
 use crate::checkpoint::{Body, Parts, judge_headers};
 use crate::config::Config;
 use crate::family::Mapped;
 use crate::hub::{Snapshot, is_inside};
-use crate::safetensors::{self, StoredTensors};
+use crate::safetensors::{self, Stored, StoredTensors};
 use crate::tensors::Opened;
 use crate::{Embedding, Error, Labels, Result, Task, Tensors, Tokenizer, token_settings};
 
 const MAX_TEXT_BYTES: u64 = 256_000_000;
-const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const CONFIG: &str = "config.json";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Folder<'a> {
@@ -24,48 +26,83 @@ pub(crate) enum Folder<'a> {
     Hub(&'a Snapshot<'a>),
 }
 
+/// What it takes to write a model like the one that was read.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    pub config: Json,
+    pub mapped: Mapped,
+    /// All but the config and the weights, by their paths within the folder.
+    pub side_files: Vec<(String, PathBuf)>,
+    /// The image and audio parts of a multimodal checkpoint.
+    pub other_parts: Vec<Stored>,
+}
+
 /// A folder, and the files read from it so far.
 #[derive(Clone)]
 pub(crate) struct Reader<'a> {
     folder: Folder<'a>,
-    files: Vec<PathBuf>,
+    files: Vec<(String, PathBuf)>,
     /// Whether weights that are not in the cache are left on the hub, and only their headers read.
     peeks: bool,
 }
 
-impl Folder<'_> {
-    /// The weights come last, so that a model that would be refused is never downloaded.
+impl<'a> Folder<'a> {
+    pub(crate) fn reader(self) -> Reader<'a> {
+        Reader { folder: self, files: Vec::new(), peeks: false }
+    }
+
     pub(crate) fn read(self) -> Result<Parts> {
-        let mut reader = Reader { folder: self, files: Vec::new(), peeks: false };
-        let json = reader.required_json("config.json")?;
+        self.read_as(None, true)
+    }
+
+    /// `config` stands in for its own. The weights come last, so that a model that would be refused is never downloaded.
+    pub(crate) fn read_as(self, config: Option<&Path>, with_weights: bool) -> Result<Parts> {
+        let mut reader = self.reader();
+        reader.files.extend(config.map(|path| (CONFIG.to_owned(), path.to_owned())));
+        let json = match config {
+            Some(path) => read_json(path, MAX_TEXT_BYTES)?,
+            None => reader.required_json(CONFIG)?,
+        };
         let mut mapped = Mapped::of(Config { json: &json, file: "config.json" })?;
         let (architecture, task) = (mapped.architecture(), mapped.task);
         let (labels, mut embedding) = match task {
             Task::ClassifyText | Task::ClassifyTokens => {
-                (Labels::read(Config { json: &json, file: "config.json" })?, Embedding::plain(architecture))
+                (Labels::read(Config { json: &json, file: CONFIG }, architecture.kind)?, Embedding::plain(architecture))
             }
             _ => (Labels::default(), Embedding::of_folder(&mut reader, architecture, &mut mapped.metadata)?),
         };
         let settings = reader.optional_json("tokenizer_config.json")?;
         let tokenizer = Arc::new(reader.read_tokenizer(&json, &settings)?);
-        token_settings::read(&mut reader, [&json, &mapped.config], &settings, &tokenizer, task, &mut mapped.metadata)?;
+        // A decoder that scores replies reads them as a conversation.
+        let has_turns = task == Task::Generate || (task == Task::ClassifyText && architecture.kind == Kind::Decoder);
+        token_settings::read(
+            &mut reader,
+            [&json, &mapped.config],
+            &settings,
+            &tokenizer,
+            has_turns,
+            &mut mapped.metadata,
+        )?;
         embedding.most_tokens =
             embedding.most_tokens.or(settings["model_max_length"].as_u64().map(|count| count as usize));
 
         let parts = |mut reader: Reader<'_>| {
-            let tensors = reader.read_tensors(&mapped, &embedding)?;
-            let (body, tokenizer) = (Body { architecture, metadata: mapped.metadata.clone() }, Arc::clone(&tokenizer));
+            let side_files = reader.files.iter().filter(|(name, _)| name != CONFIG).cloned().collect();
+            let (tensors, other_parts) =
+                if with_weights { reader.read_tensors(&mapped, &embedding)? } else { (mapped.constants(), Vec::new()) };
+            let origin = Some(Origin { config: json.clone(), mapped: mapped.clone(), side_files, other_parts });
             Ok(Parts {
-                body,
+                body: Body { architecture, metadata: mapped.metadata.clone(), origin },
                 task,
                 tensors,
-                tokenizer,
+                tokenizer: Arc::clone(&tokenizer),
                 embedding: embedding.clone(),
                 labels: labels.clone(),
-                files: reader.files,
+                files: reader.paths(),
             })
         };
         if let Self::Hub(snapshot) = self
+            && with_weights
             && !snapshot.has_cached(".safetensors")
         {
             judge_headers(parts(Reader { peeks: true, ..reader.clone() }))?;
@@ -81,16 +118,21 @@ impl Folder<'_> {
 }
 
 impl<'a> Reader<'a> {
-    fn optional(&mut self, name: &str) -> Result<Option<PathBuf>> {
+    /// Of the files read so far.
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        self.files.iter().map(|(_, path)| path.clone()).collect()
+    }
+
+    pub(crate) fn optional(&mut self, name: &str) -> Result<Option<PathBuf>> {
         let path = match &self.folder {
             Folder::Local(folder) => Some(folder.join(name)).filter(|path| path.exists()),
             Folder::Hub(snapshot) => snapshot.file(name)?,
         };
-        self.files.extend(path.clone());
+        self.files.extend(path.clone().map(|path| (name.to_owned(), path)));
         Ok(path)
     }
 
-    fn lacks(&self, what: &str) -> Error {
+    pub(crate) fn lacks(&self, what: &str) -> Error {
         match &self.folder {
             Folder::Local(folder) => hone_io::Error::content(folder, format!("this folder has no {what}")).into(),
             Folder::Hub(snapshot) => snapshot.lacks(what).into(),
@@ -151,17 +193,18 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn read_weights(&mut self, name: &str, stored: &mut StoredTensors) -> Result<()> {
+    pub(crate) fn read_weights(&mut self, name: &str, stored: &mut StoredTensors) -> Result<()> {
         let file = self.open_weights(name)?.ok_or_else(|| self.lacks(name))?;
         safetensors::read_into(file, stored)
     }
 
-    fn read_tensors(&mut self, mapped: &Mapped, embedding: &Embedding) -> Result<Tensors> {
+    fn read_tensors(&mut self, mapped: &Mapped, embedding: &Embedding) -> Result<(Tensors, Vec<Stored>)> {
         let mut stored = StoredTensors::new();
         match self.open_weights(WEIGHTS)? {
             Some(file) => safetensors::read_into(file, &mut stored)?,
             None => self.shards()?.iter().try_for_each(|shard| self.read_weights(shard, &mut stored))?,
         }
+        let other_parts = stored.values().filter(|stored| mapped.is_other_part(&stored.name)).cloned().collect();
         let mut tensors = mapped.adopt(stored)?;
         for dense in &embedding.dense {
             let mut stored = StoredTensors::new();
@@ -171,13 +214,9 @@ impl<'a> Reader<'a> {
                     .insert(format!("{}.{}", dense.name, name.trim_start_matches("linear.")), tensor.to_floats()?)?;
             }
         }
-        tensors.files = self
-            .files
-            .iter()
-            .filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"))
-            .cloned()
-            .collect();
-        Ok(tensors)
+        tensors.files = self.paths();
+        tensors.files.retain(|path| path.extension().is_some_and(|ending| ending == "safetensors"));
+        Ok((tensors, other_parts))
     }
 
     fn shards(&mut self) -> Result<BTreeSet<String>> {

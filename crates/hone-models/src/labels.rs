@@ -2,13 +2,15 @@
 
 use hone_graph::Pooling;
 
+use crate::architecture::Kind;
 use crate::config::Config;
 use crate::{Error, Result};
 
 const MAX_LABELS: u32 = 1 << 20;
 
+/// How a classifier's logits become scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Scoring {
+pub enum Scoring {
     /// The labels exclude each other.
     Softmax,
     Sigmoid,
@@ -31,7 +33,7 @@ impl Default for Labels {
 }
 
 impl Labels {
-    pub(crate) fn read(config: Config<'_>) -> Result<Self> {
+    pub(crate) fn read(config: Config<'_>, kind: Kind) -> Result<Self> {
         let listed = config.part("id2label");
         let count =
             listed.json.as_object().map(|names| names.len() as u32).or(config.count("num_labels")?).unwrap_or(2);
@@ -48,8 +50,16 @@ impl Labels {
             _ if count == 1 => Scoring::Sigmoid,
             _ => Scoring::Softmax,
         };
-        let pooling = if config.text("classifier_pooling")? == Some("mean") { Pooling::Mean } else { Pooling::First };
+        let pooling = match config.text("classifier_pooling")? {
+            _ if kind == Kind::Decoder => Pooling::Last,
+            Some("mean") => Pooling::Mean,
+            _ => Pooling::First,
+        };
         Ok(Self { names: (0..count).map(name).collect(), pooling, scoring })
+    }
+
+    pub fn scoring(&self) -> Scoring {
+        self.scoring
     }
 
     /// The label with the highest score, and that score.

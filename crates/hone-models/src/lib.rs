@@ -3,6 +3,7 @@
 //! Whatever it was read from, a [`Checkpoint`] has GGUF's metadata keys, tensor names and row order, so there is one
 //! way from there to a graph and one way back to a file.
 
+mod adapter;
 mod architecture;
 mod chat;
 mod checkpoint;
@@ -15,12 +16,16 @@ mod generation;
 pub mod gguf;
 mod hub;
 mod labels;
+mod new_weights;
 mod prequantized;
 mod safetensors;
+mod save;
+mod source;
 mod tensors;
 mod token_settings;
 mod tokenizer;
 
+pub use adapter::Adapter;
 pub use architecture::stays_float;
 pub use chat::{
     CallSyntax, ChatTemplate, Conversation, Ending, Message, Piece, ReplyLayout, ReplyParser, Thinking, Tool, ToolCall,
@@ -31,7 +36,7 @@ pub use codec::Codec;
 pub use embedding::Embedding;
 pub use generation::Generation;
 pub use hub::{Hub, HubError};
-pub use labels::Labels;
+pub use labels::{Labels, Scoring};
 pub use tensors::Tensors;
 pub use tokenizer::{Marked, TextStream, Tokenizer};
 
@@ -49,6 +54,14 @@ pub enum Error {
     Architecture { found: String, known: String },
     #[error("{model} {}, so it cannot {wanted}; use `hone {}`", task.describe(), task.command())]
     WrongTask { model: String, task: Task, wanted: &'static str },
+    #[error("the adapter {adapter} does not fit {model}: {problem}")]
+    AdapterFit { adapter: String, model: String, problem: String },
+    #[error(
+        "cannot open the base of the adapter {adapter}: {problem}\nGive the base as the model, and this with --adapter."
+    )]
+    AdapterBase { adapter: String, problem: String },
+    #[error("no linear layer is called {target:?}; choose from {known}")]
+    NoSuchLayer { target: String, known: String },
     #[error("the model is not valid: {0}")]
     Invalid(String),
     #[error("the tensor {0} has NaN or infinite values, so the checkpoint is damaged; download or export it again")]

@@ -1,11 +1,14 @@
-//! Reads the header of a safetensors file.
+//! Reads the header of a safetensors file, and writes such files.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use hone_graph::Format;
-use hone_io::{IoContext, bytes_text};
+use hone_io::{AtomicFile, IoContext, bytes_text};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+
+use serde_json::json;
 
 use crate::tensors::{Extent, Opened, Tensor};
 use crate::{Error, Result};
@@ -77,4 +80,31 @@ pub(crate) fn read_into(mut file: Opened<'_>, tensors: &mut StoredTensors) -> Re
         }
     }
     Ok(())
+}
+
+/// Writes tensors of floats, of which only one is in memory at a time, and then `copies` as they are.
+pub(crate) fn write(path: &Path, mut tensors: Vec<(String, Tensor)>, copies: &[Stored]) -> Result<()> {
+    // The widest first leaves each aligned.
+    tensors.sort_by(|a, b| (b.1.format.bytes(1), &a.0).cmp(&(a.1.format.bytes(1), &b.0)));
+    let dtype = |format| match format {
+        Format::F16 => Dtype::F16,
+        Format::Bf16 => Dtype::BF16,
+        _ => Dtype::F32,
+    };
+    let floats = tensors.iter().map(|(name, tensor)| (name, dtype(tensor.format), &tensor.dims));
+    let (mut header, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    for (name, dtype, dims) in floats.chain(copies.iter().map(|copy| (&copy.name, copy.dtype, &copy.dims))) {
+        let start = end;
+        end += dims.iter().product::<usize>() * dtype.bitsize() / 8;
+        header[name] = json!({"dtype": dtype, "shape": dims, "data_offsets": [start, end]});
+    }
+    let (mut header, mut file) = (header.to_string().into_bytes(), AtomicFile::create(path)?);
+    header.resize(header.len().next_multiple_of(8), b' ');
+    file.write(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+    for (name, tensor) in &tensors {
+        let bytes = Some(tensor.read(0..tensor.rows())?).filter(|bytes| tensor.format.all_finite(bytes));
+        file.write(&bytes.ok_or_else(|| Error::NotFinite(name.clone()))?)?;
+    }
+    copies.iter().try_for_each(|copy| Ok::<_, Error>(file.write(&copy.extent.read_all()?)?))?;
+    Ok(file.commit()?)
 }

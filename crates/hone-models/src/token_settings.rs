@@ -6,15 +6,16 @@ use crate::codec::{ADD_BOS_KEY, ADD_EOS_KEY, BOS_KEY, STOP_KEYS, STOP_LIST_KEY, 
 use crate::config::Config;
 use crate::folder::Reader;
 use crate::gguf::Metadata;
-use crate::{Generation, Result, Task, Tokenizer};
+use crate::{Generation, Result, Tokenizer};
 
-/// `configs` are the whole checkpoint's and its text model's. `settings` is `tokenizer_config.json`.
+/// `configs` are the whole checkpoint's and its text model's. `settings` is `tokenizer_config.json`. Only a model that
+/// `has_turns` needs stop tokens and a template.
 pub(crate) fn read(
     reader: &mut Reader<'_>,
     configs: [&Json; 2],
     settings: &Json,
     tokenizer: &Tokenizer,
-    task: Task,
+    has_turns: bool,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let special_tokens = reader.optional_json("special_tokens_map.json")?;
@@ -37,7 +38,7 @@ pub(crate) fn read(
         metadata.set(TRAILING_KEY, trailing);
         metadata.set(ADD_EOS_KEY, named("eos_token") == Some(trailing));
     }
-    if task != Task::Generate {
+    if !has_turns {
         metadata.set(STOP_LIST_KEY, Vec::<i32>::new());
         return Ok(());
     }

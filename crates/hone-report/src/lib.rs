@@ -116,10 +116,13 @@ impl Report {
     }
 
     pub fn read_beside(output: &Path) -> Result<Self, hone_io::Error> {
-        let [path, _] = Self::paths(output);
-        let report: Self = hone_io::read_json(&path, 64_000_000)?;
+        Self::read(&Self::paths(output)[0])
+    }
+
+    pub fn read(path: &Path) -> Result<Self, hone_io::Error> {
+        let report: Self = hone_io::read_json(path, 64_000_000)?;
         if report.format_version > FORMAT_VERSION {
-            return Err(hone_io::Error::content(&path, "this report was written by a newer hone"));
+            return Err(hone_io::Error::content(path, "this report was written by a newer hone"));
         }
         Ok(report)
     }

@@ -12,8 +12,8 @@ use crate::states::Slot;
 
 /// Names a whole prefix. Numbers are never used twice, so equal keys mean equal tokens, with no hash to collide.
 type Prefix = u64;
-/// The empty prefix of a short sequence, and of one whose rotary frequencies are those for long ones.
-const ROOTS: [Prefix; 2] = [0, 1];
+/// Those below are empty: for each adapter, of a short sequence and of one with the rotary frequencies for long ones.
+const ROOTS: Prefix = 1 << 32;
 /// The prefix before a page, and the page's own tokens.
 type Key = (Prefix, [u32; PAGE_TOKENS]);
 
@@ -24,6 +24,7 @@ pub(crate) struct PageList {
     /// For each that is full and known to the pool, the prefix that it ends.
     published: Vec<Prefix>,
     pub is_long: bool,
+    pub adapter: usize,
     /// Positions that are in the model's cache, or will be when this step has run.
     pub filled: usize,
     states: StateList,
@@ -34,8 +35,17 @@ pub(crate) struct PageList {
 }
 
 impl PageList {
+    pub(crate) fn new(adapter: usize) -> Self {
+        Self { adapter, ..Self::default() }
+    }
+
+    /// Leaves an empty list for the same adapter.
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.adapter))
+    }
+
     fn prefix(&self) -> Prefix {
-        self.published.last().copied().unwrap_or(ROOTS[usize::from(self.is_long)])
+        self.published.last().copied().unwrap_or(2 * self.adapter as Prefix + Prefix::from(self.is_long))
     }
 }
 
@@ -72,7 +82,7 @@ impl PagePool {
         let (pages, index, blank, unused, copies) = Default::default();
         let (capacity, shares_prefixes) = (limits.kv_pages, limits.shares_prefixes && !graph.has_source());
         let recurrence = (graph.state_bytes() > 0).then(|| Recurrence::new(limits, graph, kv_type));
-        Self { capacity, shares_prefixes, pages, index, blank, unused, clock: ROOTS[1], copies, recurrence }
+        Self { capacity, shares_prefixes, pages, index, blank, unused, clock: ROOTS, copies, recurrence }
     }
 
     pub(crate) fn in_use(&self) -> usize {
@@ -167,7 +177,7 @@ impl PagePool {
     }
 
     pub(crate) fn release(&mut self, list: &mut PageList) {
-        self.truncate(&mut std::mem::take(list), 0);
+        self.truncate(&mut list.take(), 0);
     }
 
     /// Takes over the pages that others have filled with the next of `tokens`. The last token is left, for its logits.

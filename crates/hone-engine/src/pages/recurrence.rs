@@ -75,7 +75,7 @@ impl PagePool {
         [len, guesses]: [usize; 2],
         [total, prompt_len]: [usize; 2],
     ) -> Course {
-        let mut course = Course { len: total, ..Course::default() };
+        let mut course = Course { len: total, adapter: list.adapter, ..Course::default() };
         let Some(recurrence) = &mut self.recurrence else { return course };
         let (states, start, end) = (&mut list.states, list.filled, list.filled + len + guesses);
         for position in start + 1..=end {

@@ -62,7 +62,7 @@ impl DraftModel {
                 &pages.draft_state.insert((end, slot)).1
             }
         };
-        Course { len: end, resumes, saves: vec![(end - pages.draft_filled, slot.number())] }
+        Course { len: end, resumes, saves: vec![(end - pages.draft_filled, slot.number())], adapter: 0 }
     }
 
     /// A model that is not used is not timed, so a cost that came out too high would otherwise stay.

@@ -55,7 +55,7 @@ pub(super) enum AnswerForm {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Matching {
+pub enum Matching {
     /// But for case, punctuation and articles.
     #[default]
     Exact,

@@ -31,6 +31,33 @@ fn largest(scores: impl Iterator<Item = f64>, count: usize) -> Vec<usize> {
     chosen
 }
 
+impl Matching {
+    /// The answer in one spelling, and whether it is among the `right` ones.
+    fn judge(self, text: &str, is_marked: bool, right: &[String]) -> Option<(String, bool)> {
+        let key = match self {
+            Self::Number => extract::number(text, is_marked)?,
+            Self::Exact | Self::Contains => extract::plain(text),
+        };
+        let is_right = right.iter().any(|right| match self {
+            Self::Number => extract::numbers(right).any(|right| right == key),
+            Self::Exact => extract::plain(right) == key,
+            Self::Contains => extract::contains(text, right),
+        });
+        Some((key, is_right))
+    }
+
+    fn read(self, reply: &str, right: &[String]) -> Option<(String, bool)> {
+        extract::answers_in(reply, None).iter().find_map(|(text, is_marked)| self.judge(text, *is_marked, right))
+    }
+
+    /// Whether a reply gives the answer of `reference`, which for a number may be a worked solution.
+    pub fn accepts(self, reply: &str, reference: &str) -> bool {
+        let right =
+            if self == Self::Number { self.read(reference, &[]).map(|(key, _)| key) } else { Some(reference.into()) };
+        self.read(reply, right.as_slice()).is_some_and(|(_, is_right)| is_right)
+    }
+}
+
 impl Item {
     fn spell(&self, chosen: &[usize]) -> String {
         Vec::from_iter(chosen.iter().map(|&index| &self.choices[index][..])).join(" | ")
@@ -88,16 +115,7 @@ impl Item {
                 let chosen = extract::choices(text, &self.choices, section.is_multi_select())?;
                 return Some((format!("{chosen:?}"), self.mark_choices(&chosen)));
             };
-            let matching = section.matching.unwrap_or_default();
-            let key = match matching {
-                Matching::Number => extract::number(text, *is_marked)?,
-                Matching::Exact | Matching::Contains => extract::plain(text),
-            };
-            let is_right = right.iter().any(|right| match matching {
-                Matching::Number => extract::numbers(right).any(|right| right == key),
-                Matching::Exact => extract::plain(right) == key,
-                Matching::Contains => extract::contains(text, right),
-            });
+            let (key, is_right) = section.matching.unwrap_or_default().judge(text, *is_marked, right)?;
             Some((
                 key,
                 Mark {

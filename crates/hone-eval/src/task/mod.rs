@@ -6,6 +6,9 @@ mod items;
 mod marking;
 mod templates;
 
+pub use self::file::Matching;
+pub use self::templates::Templates;
+
 use std::collections::HashSet;
 
 use hone_io::rows::{FieldNames, PlainText, ReadOptions};
@@ -16,7 +19,6 @@ pub use self::file::Task;
 use self::file::{Method, Part, Variant};
 use self::items::{Item, USUAL_OPTION_TEMPLATE};
 use self::marking::Mark;
-use self::templates::Templates;
 use crate::data::{Origin, id_of};
 use crate::evaluation::show::texts;
 use crate::evaluation::{Cost, Run, Table};

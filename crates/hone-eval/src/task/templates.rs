@@ -11,13 +11,13 @@ use serde_json::{Map, Value};
 const FUEL: u64 = 1_000_000;
 
 /// Each is known by its source.
-pub(super) struct Templates {
+pub struct Templates {
     environment: Environment<'static>,
     variables: HashMap<String, Vec<String>>,
 }
 
 /// Values that a template has beside the row's fields, which come first.
-pub(super) type Extras = Map<String, Value>;
+pub type Extras = Map<String, Value>;
 
 /// A table's cell that spells a list or an object. It acts as that, but is written out as it was.
 #[derive(Debug)]
@@ -49,7 +49,7 @@ fn as_template(expression: &str) -> String {
 }
 
 impl Templates {
-    pub(super) fn new<'a>(
+    pub fn new<'a>(
         templates: impl Iterator<Item = &'a String>,
         expressions: impl Iterator<Item = &'a String>,
     ) -> Result<Self, String> {
@@ -89,11 +89,11 @@ impl Templates {
     }
 
     /// All that any of them reads.
-    pub(super) fn variables(&self) -> Vec<String> {
+    pub fn variables(&self) -> Vec<String> {
         self.variables.values().flatten().cloned().collect()
     }
 
-    pub(super) fn render(&self, source: &str, row: &Row, extras: &Extras) -> Result<String, String> {
+    pub fn render(&self, source: &str, row: &Row, extras: &Extras) -> Result<String, String> {
         // A prompt must not say "None".
         self.render_with(source, row, extras, false)
     }

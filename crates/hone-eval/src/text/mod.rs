@@ -116,6 +116,22 @@ impl Settings {
     }
 }
 
+/// The BLEU of predictions, each with its references, as `evaluate` gives it by default.
+pub fn bleu<'a>(rows: impl IntoIterator<Item = (&'a str, &'a [String])>) -> f64 {
+    let mut sums = [0.0; ngrams::BLEU_COLUMNS];
+    for (prediction, references) in rows {
+        let texts = std::iter::once(prediction).chain(references.iter().map(String::as_str));
+        let counts = ngrams::bleu_counts(&words::number(texts.map(|text| Splitting::Mteval13a.split(text)).collect()));
+        sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+    }
+    ngrams::bleu(&sums)
+}
+
+/// From 0 to 100, against the best reference.
+pub fn chrf(prediction: &str, references: &[String]) -> f64 {
+    ngrams::chrf(&ngrams::chrf_counts(prediction, references))
+}
+
 pub fn evaluate(data: &Data, settings: &Settings, seed: u64) -> Result<Evaluation> {
     let mut evaluation = Evaluation::new("eval text", format!("Texts in {}", FileRecord::name_of(&data.path)), seed);
     // Groups are held against each other by chrF, since BLEU is 0 for one of short texts.

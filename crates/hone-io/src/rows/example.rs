@@ -70,6 +70,13 @@ fn turn(value: &Value) -> Result<Value, String> {
     for name in ["name", "tool_calls", "tool_call_id", "reasoning_content"] {
         fields.get(name).filter(|value| !value.is_null()).into_iter().for_each(|value| turn[name] = value.clone());
     }
+    // OpenAI's files hold a call's arguments as a text, and templates take them as an object.
+    let calls = turn.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Some(object @ Value::Object(_)) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            *arguments = object;
+        }
+    }
     Ok(turn)
 }
 
@@ -88,8 +95,8 @@ impl Row {
         }
     }
 
-    /// The first that has a value, or else the first that is there at all.
-    fn first_of<'a>(&self, names: &[&'a str]) -> Option<&'a str> {
+    /// Of these names, the first that has a value, or else the first that is there at all.
+    pub fn first_of<'a>(&self, names: &[&'a str]) -> Option<&'a str> {
         let having = |is_enough: fn(&Value) -> bool| {
             names.iter().copied().find(|name| field(&self.fields, name).is_some_and(is_enough))
         };

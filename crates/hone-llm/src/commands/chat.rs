@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::decoding::{ConstraintArgs, SamplingArgs};
-use crate::options::{DeviceArgs, EngineArgs, ModelArg, Usage};
+use crate::options::{AdapterArg, DeviceArgs, EngineArgs, ModelArg, Usage};
 use crate::terminal::{print, print_json, say};
 
 const HELP: &str = "Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.";
@@ -19,6 +19,8 @@ const HELP: &str = "Type a message. Ctrl-C stops a reply, /clear starts again, a
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    #[command(flatten)]
+    adapter: AdapterArg,
     /// Answer this and exit. Without it, each line of input is a turn of one conversation
     prompt: Option<String>,
     /// The system message [default: the template's own]
@@ -67,7 +69,7 @@ pub fn run(args: Args) -> Result {
     // Bad settings should show before a download.
     args.sampling.request(&Generation::default(), &base, samples)?;
     let (constraint, device): (_, Arc<dyn Device>) = (args.constraint.read()?, args.device.start()?);
-    let checkpoint = args.engine.precision.apply(args.model.open()?)?;
+    let checkpoint = args.engine.precision.apply(args.adapter.open(&args.model.model)?)?;
     checkpoint.require(&[Task::Generate], "generate text")?;
     let mut request = args.sampling.request(&checkpoint.generation, &base, samples)?;
     args.sampling.check_length_penalty(&request)?;

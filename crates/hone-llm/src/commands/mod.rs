@@ -5,6 +5,8 @@ pub mod compare;
 pub mod embed;
 pub mod eval;
 pub mod inspect;
+pub mod merge;
 pub mod optimize;
 pub mod profile;
 pub mod serve;
+pub mod tune;

@@ -11,8 +11,9 @@ use hone_server::{ModelArgument, Server};
 use super::serve::{DEFAULT_PORT, serve, sources};
 use crate::Result;
 use crate::log::Format;
-use crate::options::{DeviceArgs, ModelArg, Usage};
-use crate::terminal::{Bars, print, say};
+use crate::options::{AdapterArg, DeviceArgs, ModelArg, Usage};
+use crate::results::print_report;
+use crate::terminal::{Bars, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Type {
@@ -41,6 +42,8 @@ enum MethodName {
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    #[command(flatten)]
+    adapter: AdapterArg,
     /// The format of the weights
     #[arg(long = "type", value_name = "TYPE", value_enum, ignore_case = true, default_value = "iq4_nl")]
     format: Type,
@@ -138,14 +141,14 @@ pub fn run(args: Args) -> Result {
     }
     let cpu = args.device.start()?;
     let device: Arc<dyn Device> = cpu.clone();
-    let source = args.model.open()?;
+    let source = args.adapter.open(&args.model.model)?;
     let settings = args.settings(&source);
     let outcome =
         optimize(&source, &settings, Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() })?;
     let source_name = { source }.name;
 
     let (output, [_, page]) = (settings.output.display(), Report::paths(&settings.output));
-    print(if args.json { outcome.report.to_json() + "\n" } else { format!("\n{}\n", outcome.report.to_text()) })?;
+    print_report(&outcome.report, args.json)?;
     match outcome.was_up_to_date {
         true => say(format_args!("{output} is up to date, and this is its report; delete it to start again")),
         false => say(format_args!("Wrote {output} and {}", page.display())),
@@ -153,6 +156,7 @@ pub fn run(args: Args) -> Result {
     if !args.serve {
         return Ok(());
     }
-    let argument = ModelArgument { model: settings.output.clone(), name: None, aliases: vec![source_name] };
+    let argument =
+        ModelArgument { model: settings.output.clone(), aliases: vec![source_name], ..ModelArgument::default() };
     serve(Server::bind(port)?, sources(vec![argument], cpu), Format::Json, None)
 }

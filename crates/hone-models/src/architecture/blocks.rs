@@ -1,6 +1,6 @@
 //! The pieces that every block is made of. A bias is used wherever the file has one.
 
-use hone_graph::{GraphBuilder, Norm, RelativeBias, Route, Shape, Slice, ValueId, WeightId};
+use hone_graph::{Format, GraphBuilder, Norm, RelativeBias, Route, Shape, Slice, ValueId, WeightId, WeightInfo};
 
 use super::settings::{Experts, Layer};
 use super::{Keys, Norms, Settings};
@@ -8,11 +8,15 @@ use crate::{Result, Tensors};
 
 const LAYER_TABLE: &str = "per_layer_token_embd.weight";
 
+pub(crate) type Implies<'a> = &'a dyn Fn(&str) -> bool;
+
 pub(super) struct Blocks<'a> {
     pub graph: GraphBuilder,
     pub settings: &'a Settings,
     pub keys: Keys<'a>,
     pub tensors: &'a Tensors,
+    /// With this, a tensor that is missing is taken to be new. It says which of the optional ones there are.
+    pub implies: Option<Implies<'a>>,
     /// What the names of the tensors being added start with.
     pub prefix: String,
     /// The cache layer of each block so far.
@@ -24,11 +28,18 @@ pub(super) struct Blocks<'a> {
 
 impl Blocks<'_> {
     pub(super) fn has(&self, name: &str) -> bool {
-        self.tensors.contains(&format!("{}{name}", self.prefix))
+        let name = format!("{}{name}", self.prefix);
+        self.tensors.contains(&name) || self.implies.is_some_and(|implies| implies(&name))
     }
 
     pub(super) fn weight(&mut self, name: &str, shape: Shape) -> Result<WeightId> {
-        Ok(self.graph.weight(self.tensors.shaped(&format!("{}{name}", self.prefix), shape)?))
+        let name = format!("{}{name}", self.prefix);
+        let is_new = self.implies.is_some() && !self.tensors.contains(&name);
+        Ok(self.graph.weight(if is_new {
+            WeightInfo { name, format: Format::F32, shape }
+        } else {
+            self.tensors.shaped(&name, shape)?
+        }))
     }
 
     pub(super) fn optional_vector(&mut self, name: &str, len: usize) -> Result<Option<WeightId>> {
@@ -168,7 +179,7 @@ impl Blocks<'_> {
             return Ok(Vec::new());
         }
         // It may keep rows of padding that the embedding has lost.
-        let rows = self.tensors.get(LAYER_TABLE)?.rows().max(self.vocabulary()?);
+        let rows = self.tensors.get(LAYER_TABLE).map_or(0, |table| table.rows()).max(self.vocabulary()?);
         let table = self.weight(LAYER_TABLE, Shape::Mapped { rows, columns: blocks * len })?;
         let own = self.graph.embed(table, hone_graph::Index::Token, hone_graph::Space::Tokens);
         let own = self.graph.scale(own, (len as f32).sqrt());

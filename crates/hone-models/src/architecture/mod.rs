@@ -12,10 +12,11 @@ use std::collections::HashSet;
 
 use hone_graph::{Activation, Graph, Pairing, Shape, WeightInfo};
 
+pub(crate) use self::blocks::Implies;
 pub(crate) use self::caveats::llama_cpp_caveats;
 pub(crate) use self::keys::{Keys, MAX_BLOCKS, activation_named};
 pub(crate) use self::models::{EMBEDDING, HEAD, Purpose};
-pub(crate) use self::settings::{Delta, Mixer, Settings};
+pub(crate) use self::settings::{Delta, Layer, Mixer, Settings};
 use crate::gguf::Metadata;
 use crate::{Error, Result, Tensors};
 
@@ -194,7 +195,7 @@ impl Settings {
 
 /// Whether a weight is one that quantizing leaves alone: it is small, and much depends on it.
 pub fn stays_float(weight: &WeightInfo) -> bool {
-    let sensitive = ["ffn_gate_inp", "ssm_alpha", "ssm_beta", "ssm_beta_alpha", "cls"];
+    let sensitive = ["ffn_gate_inp", "ssm_alpha", "ssm_beta", "ssm_beta_alpha", "cls", "lora_a", "lora_b"];
     matches!(weight.shape, Shape::Vector(_) | Shape::Small { .. })
         || weight.name.split('.').any(|part| sensitive.contains(&part))
 }

@@ -5,7 +5,7 @@ use hone_graph::{
     WeightId,
 };
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Implies};
 use super::settings::{Heads, Layer};
 use super::{Keys, Kind, Mixer, Norms, Positions, Settings, activation_named};
 use crate::embedding::Dense;
@@ -20,6 +20,8 @@ pub(crate) const HEAD: &str = "output.weight";
 pub(crate) enum Purpose<'a> {
     /// Logits for the rows that are asked for.
     Generate,
+    /// The same from an encoder, for tokens that are hidden from it.
+    Unmask,
     /// A vector for each sequence.
     Embed { pooling: Pooling, dense: &'a [Dense] },
     /// A logit for each label: of each sequence, or with no pooling of the rows that are asked for.
@@ -27,14 +29,29 @@ pub(crate) enum Purpose<'a> {
 }
 
 impl Settings {
-    pub(crate) fn graph(&self, metadata: &Metadata, tensors: &Tensors, purpose: Purpose<'_>) -> Result<Graph> {
+    pub(crate) fn graph(
+        &self,
+        metadata: &Metadata,
+        tensors: &Tensors,
+        purpose: Purpose<'_>,
+        implies: Option<Implies<'_>>,
+    ) -> Result<Graph> {
         let (graph, keys) = (GraphBuilder::default(), Keys { metadata, architecture: self.architecture.name });
         let (prefix, caches) = Default::default();
-        let mut model =
-            Blocks { graph, settings: self, keys, tensors, prefix, caches, only_cache: None, relative_bias: None };
+        let mut model = Blocks {
+            graph,
+            settings: self,
+            keys,
+            tensors,
+            implies,
+            prefix,
+            caches,
+            only_cache: None,
+            relative_bias: None,
+        };
         let (rows, columns) = (model.vocabulary()?, self.width);
         // Only a head multiplies by it.
-        let shape = if let Purpose::Generate = purpose {
+        let shape = if let Purpose::Generate | Purpose::Unmask = purpose {
             Shape::Matrix { rows, columns }
         } else {
             Shape::Mapped { rows, columns }
@@ -52,7 +69,7 @@ impl Settings {
 
 impl Blocks<'_> {
     pub(super) fn vocabulary(&self) -> Result<usize> {
-        Ok(self.settings.vocabulary.unwrap_or(self.tensors.info(EMBEDDING)?.shape.rows()))
+        self.settings.vocabulary.map_or_else(|| Ok(self.tensors.info(EMBEDDING)?.shape.rows()), Ok)
     }
 
     fn embed(&mut self, table: WeightId, space: Space) -> Result<ValueId> {
@@ -154,7 +171,7 @@ impl Blocks<'_> {
     }
 
     fn head(&mut self, mut x: ValueId, table: WeightId, purpose: Purpose<'_>) -> Result<ValueId> {
-        if let Purpose::Generate | Purpose::Classify { pooling: None, .. } = purpose {
+        if let Purpose::Generate | Purpose::Unmask | Purpose::Classify { pooling: None, .. } = purpose {
             x = self.graph.gather(x);
         }
         if self.settings.architecture.norms != Norms::After {
@@ -171,6 +188,18 @@ impl Blocks<'_> {
                 let cap = self.keys.positive("final_logit_softcapping")?;
                 Ok(cap.map_or(logits, |limit| self.graph.activation(logits, Activation::Tanh { limit })))
             }
+            Purpose::Unmask => {
+                // ModernBERT's classifier starts with the same layer.
+                let own = self
+                    .keys
+                    .text("classifier.activation")?
+                    .filter(|_| self.settings.architecture.norms == Norms::Before);
+                let [dense, norm] = if own.is_some() { ["cls", "cls.norm"] } else { ["cls.mlm", "cls.mlm_norm"] };
+                let x = self.linear(x, dense, self.settings.width)?;
+                let x = self.graph.activation(x, own.map_or(Ok(self.settings.activation), activation_named)?);
+                let (x, bias) = (self.norm(x, norm)?, self.optional_vector("cls.vocab.bias", self.vocabulary()?)?);
+                Ok(self.graph.linear(x, table, bias))
+            }
             Purpose::Embed { pooling, dense } => dense.iter().try_fold(self.graph.pool(x, pooling), |x, dense| {
                 let x = self.linear(x, &dense.name, dense.rows)?;
                 Ok(dense.activation.map_or(x, |activation| self.graph.activation(x, activation)))
@@ -181,7 +210,8 @@ impl Blocks<'_> {
                     x = self.linear(x, "cls", self.settings.width)?;
                     x = self.graph.activation(x, activation_named(activation)?);
                 }
-                if self.settings.architecture.norms == Norms::Before {
+                if (self.settings.architecture.kind, self.settings.architecture.norms) == (Kind::Encoder, Norms::Before)
+                {
                     x = self.norm(x, "cls.norm")?;
                 }
                 self.linear(x, "cls.output", labels)

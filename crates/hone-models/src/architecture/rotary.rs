@@ -12,7 +12,7 @@ use crate::{Error, Result, Tensors};
 pub(crate) const DIVISORS: &str = "rope_freqs.weight";
 pub(crate) const SHORT_DIVISORS: &str = "rope_factors_short.weight";
 pub(crate) const LONG_DIVISORS: &str = "rope_factors_long.weight";
-pub(super) const CONSTANTS: [&str; 3] = [DIVISORS, SHORT_DIVISORS, LONG_DIVISORS];
+pub(crate) const CONSTANTS: [&str; 3] = [DIVISORS, SHORT_DIVISORS, LONG_DIVISORS];
 /// The divisor of a pair that does not turn.
 pub(crate) const STILL: f32 = 1e30;
 pub(crate) const DEFAULT_BASE: f32 = 10_000.0;

@@ -27,11 +27,21 @@ const NAMES: Names = &[
     ("encoder.layer.{}.output.LayerNorm", "blk.{}.ffn_norm"),
     ("pooler.dense", "cls"),
     ("classifier", "cls.output"),
+    ("cls.predictions.transform.dense", "cls.mlm"),
+    ("cls.predictions.transform.LayerNorm", "cls.mlm_norm"),
+    ("cls.predictions", "cls.vocab"),
     ("cls.*", ""),
 ];
 
-const ROBERTA_NAMES: Names =
-    &[("classifier.dense", "cls"), ("classifier.out_proj", "cls.output"), ("pooler.*", ""), ("lm_head.*", "")];
+const ROBERTA_NAMES: Names = &[
+    ("classifier.dense", "cls"),
+    ("classifier.out_proj", "cls.output"),
+    ("pooler.*", ""),
+    ("lm_head.dense", "cls.mlm"),
+    ("lm_head.layer_norm", "cls.mlm_norm"),
+    ("lm_head", "cls.vocab"),
+    ("lm_head.*", ""),
+];
 
 const DISTILBERT_NAMES: Names = &[
     ("layer.{}.attention.q_lin", "blk.{}.attn_q"),
@@ -43,9 +53,9 @@ const DISTILBERT_NAMES: Names = &[
     ("layer.{}.ffn.lin2", "blk.{}.ffn_down"),
     ("layer.{}.output_layer_norm", "blk.{}.ffn_norm"),
     ("pre_classifier", "cls"),
-    ("vocab_transform", ""),
-    ("vocab_layer_norm", ""),
-    ("vocab_projector", ""),
+    ("vocab_transform", "cls.mlm"),
+    ("vocab_layer_norm", "cls.mlm_norm"),
+    ("vocab_projector", "cls.vocab"),
 ];
 
 const MODERN_NAMES: Names = &[
@@ -61,7 +71,7 @@ const MODERN_NAMES: Names = &[
     ("head.dense", "cls"),
     ("head.norm", "cls.norm"),
     ("classifier", "cls.output"),
-    ("decoder", ""),
+    ("decoder", "cls.vocab"),
 ];
 
 pub(super) const BERT: Family = Family {
@@ -70,7 +80,7 @@ pub(super) const BERT: Family = Family {
     defaults: &[DEFAULTS],
     map_config: bert,
     names: &[NAMES],
-    rearrange: |_, _| (),
+    rearrange: |_, _| Vec::new(),
 };
 
 pub(super) const ROBERTA: Family = Family {
@@ -130,7 +140,8 @@ fn bert(mapping: &mut Mapping<'_>) -> Result<()> {
 }
 
 fn with_norms_after(mapping: &mut Mapping<'_>, activation_key: &str, classifier_activation: &str) -> Result<()> {
-    let others = ["token_embd_norm", "attn_norm", "ffn_norm", "ffn_up", "ffn_down", "cls", "output"];
+    let others =
+        ["token_embd_norm", "attn_norm", "ffn_norm", "ffn_up", "ffn_down", "cls", "output", "mlm", "mlm_norm", "vocab"];
     mapping.biased.extend(ATTENTION_LINEARS.iter().chain(&others));
     mapping.set("hidden_activation", mapping.config.required(activation_key, Config::text)?);
     if mapping.task == Task::ClassifyText {
@@ -145,7 +156,7 @@ fn modern_bert(mapping: &mut Mapping<'_>) -> Result<()> {
     config.refuse(&["rope_scaling", "is_causal"])?;
     mapping.epsilon("norm_eps", "layer_norm_epsilon")?;
     mapping.set("hidden_activation", config.required("hidden_activation", Config::text)?);
-    mapping.biased.push("output");
+    mapping.biased.extend(["output", "vocab"]);
     mapping.biases_if("norm_bias", &["token_embd_norm", "attn_norm", "ffn_norm", "output_norm", "norm"])?;
     mapping.biases_if("attention_bias", &["attn_qkv", "attn_output"])?;
     mapping.biases_if("mlp_bias", &["ffn_up", "ffn_down"])?;

@@ -1,11 +1,12 @@
 //! The text models of Gemma 3 and Gemma 4.
 
+use super::layout::Change;
 use super::mapping::Mapping;
 use super::rotary::Dialect;
 use super::{Family, Names, llama};
+use crate::Result;
 use crate::architecture::{self, rotary::DIVISORS};
 use crate::config::{Config, unsupported_option};
-use crate::{Result, Tensors};
 
 const DEFAULTS: &str = r#"{
     "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
@@ -47,7 +48,7 @@ pub(super) const GEMMA3: Family = Family {
     ],
     map_config: gemma3,
     names: &[NAMES, llama::NAMES],
-    rearrange: |_, tensors| add_one_to_gains(tensors, |_| true),
+    rearrange: |_, name| add_one_to_gains(name),
 };
 
 pub(super) const GEMMA4: Family = Family {
@@ -62,14 +63,15 @@ pub(super) const GEMMA4: Family = Family {
     }"#,
     ],
     map_config: gemma4,
-    rearrange: |_, _| (),
+    rearrange: |_, _| Vec::new(),
     ..GEMMA3
 };
 
 /// For norms that are stored as their difference from one.
-pub(super) fn add_one_to_gains(tensors: &mut Tensors, is_meant: fn(&str) -> bool) {
-    let gains = tensors.by_name.iter_mut().filter(|(name, _)| name.ends_with("norm.weight") && is_meant(name));
-    gains.for_each(|(_, tensor)| *tensor = tensor.clone().map(|difference| 1.0 + difference));
+pub(super) fn add_one_to_gains(name: &str) -> Vec<Change> {
+    Vec::from_iter(
+        name.ends_with("norm.weight").then_some(Change::Values([|difference| 1.0 + difference, |gain| gain - 1.0])),
+    )
 }
 
 /// Gives the layers that have a window.

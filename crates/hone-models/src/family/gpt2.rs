@@ -1,9 +1,10 @@
 //! GPT-2.
 
 use super::Family;
+use super::layout::Change;
 use super::mapping::Mapping;
+use crate::Result;
 use crate::architecture::{self, Settings};
-use crate::{Result, Tensors};
 
 const LINEARS: [&str; 4] = ["attn_qkv", "attn_output", "ffn_up", "ffn_down"];
 
@@ -20,6 +21,7 @@ pub(super) const GPT2: Family = Family {
         ("wpe", "position_embd"),
         ("ln_f", "output_norm"),
         ("lm_head", "output"),
+        ("score", "cls.output"),
         ("h.{}.ln_1", "blk.{}.attn_norm"),
         ("h.{}.attn.c_attn", "blk.{}.attn_qkv"),
         ("h.{}.attn.c_proj", "blk.{}.attn_output"),
@@ -52,12 +54,7 @@ fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
     mapping.epsilon("layer_norm_epsilon", "layer_norm_epsilon")
 }
 
-/// Its layers are stored with a row for each input, unless a quantizer has rewritten them.
-fn transpose(_: &Settings, tensors: &mut Tensors) {
-    for (name, tensor) in &mut tensors.by_name {
-        let is_linear = LINEARS.iter().any(|linear| name.ends_with(&format!("{linear}.weight")));
-        if is_linear && tensor.dims.len() == 2 && tensor.extent().is_some() {
-            *tensor = tensor.clone().transposed();
-        }
-    }
+fn transpose(_: &Settings, name: &str) -> Vec<Change> {
+    let is_linear = LINEARS.iter().any(|linear| name.ends_with(&format!("{linear}.weight")));
+    Vec::from_iter(is_linear.then_some(Change::Transposed))
 }

@@ -1,10 +1,10 @@
 //! LFM2, most of whose layers are short convolutions.
 
+use super::layout::Change;
 use super::mapping::Mapping;
 use super::rotary::Dialect;
 use super::{Family, Names, llama};
-use crate::architecture::{self, Mixer, Settings};
-use crate::{Result, Tensors};
+use crate::{Result, architecture};
 
 const NAMES: Names = &[
     ("embedding_norm", "token_embd_norm"),
@@ -32,7 +32,7 @@ pub(super) const LFM2: Family = Family {
     }"#],
     map_config,
     names: &[NAMES, llama::NAMES],
-    rearrange,
+    rearrange: |_, name| Vec::from_iter(name.ends_with("shortconv.conv.weight").then_some(Change::Kernel)),
 };
 
 fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
@@ -61,13 +61,4 @@ fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
         convolves.iter().map(|&convolves| if convolves { 0 } else { kv_heads }).collect::<Vec<_>>(),
     );
     mapping.rotary(Dialect::PLAIN)
-}
-
-fn rearrange(settings: &Settings, tensors: &mut Tensors) {
-    for (block, layer) in settings.layers.iter().enumerate() {
-        if let Mixer::Convolution { taps } = layer.mixer {
-            let (name, width) = (format!("blk.{block}.shortconv.conv.weight"), settings.width);
-            tensors.change(&name, &[width, 1, taps], |tensor| tensor.reshaped(vec![width, taps]));
-        }
-    }
 }

@@ -1,17 +1,21 @@
 //! Llama 2 and 3 with their kin, such as SmolLM2, and the families that differ little: Mistral, Mixtral, SmolLM3, Phi-3.
 
+use std::sync::Arc;
+
+use super::layout::{Change, in_layer};
 use super::mapping::Mapping;
 use super::rotary::Dialect;
 use super::{Family, Names};
-use crate::architecture::{self, Mixer, Settings};
+use crate::Result;
+use crate::architecture::{self, Layer, Mixer, Settings};
 use crate::config::unsupported_option;
-use crate::{Result, Tensors};
 
 /// Most other decoders use these too.
 pub(super) const NAMES: Names = &[
     ("embed_tokens", "token_embd"),
     ("norm", "output_norm"),
     ("lm_head", "output"),
+    ("score", "cls.output"),
     ("layers.{}.input_layernorm", "blk.{}.attn_norm"),
     ("layers.{}.self_attn.q_proj", "blk.{}.attn_q"),
     ("layers.{}.self_attn.k_proj", "blk.{}.attn_k"),
@@ -152,17 +156,14 @@ fn smollm3(mapping: &mut Mapping<'_>) -> Result<()> {
 }
 
 /// A folder turns a value from each half of a head together, but GGUF's Llama turns neighbours.
-fn interleave_halves(settings: &Settings, tensors: &mut Tensors) {
-    for (block, layer) in settings.layers.iter().enumerate().filter(|_| settings.architecture.pairs_neighbours()) {
-        let Mixer::Attention(heads) = &layer.mixer else { continue };
-        let dim = heads.dim;
-        let source = move |at: usize| at / dim * dim + at % 2 * (dim / 2) + at % dim / 2;
-        for (part, rows) in [("q", heads.heads * dim), ("k", heads.kv_heads * dim)] {
-            let dims = [rows, settings.width];
-            tensors.change(&format!("blk.{block}.attn_{part}.weight"), &dims, |tensor| {
-                tensor.with_rows(dims.into(), source)
-            });
-            tensors.change(&format!("blk.{block}.attn_{part}.bias"), &[rows], |tensor| tensor.with_columns(1, source));
-        }
+fn interleave_halves(settings: &Settings, name: &str) -> Vec<Change> {
+    let layer = in_layer(settings, name).filter(|_| settings.architecture.pairs_neighbours());
+    let Some((Layer { mixer: Mixer::Attention(heads), .. }, part)) = layer else { return Vec::new() };
+    let (dim, count) = (heads.dim, if part.starts_with("attn_q.") { heads.heads } else { heads.kv_heads });
+    let (len, source) = (count * dim, Arc::new(move |at: usize| at / dim * dim + at % 2 * (dim / 2) + at % dim / 2));
+    match part {
+        "attn_q.weight" | "attn_k.weight" => vec![Change::Rows { len, source }],
+        "attn_q.bias" | "attn_k.bias" => vec![Change::Columns { len, run: 1, source }],
+        _ => Vec::new(),
     }
 }

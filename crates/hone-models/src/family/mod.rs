@@ -3,18 +3,22 @@
 mod bert;
 mod gemma;
 mod gpt2;
+mod layout;
 mod lfm2;
 mod llama;
 mod mapping;
 mod names;
+mod naming;
 mod qwen;
 mod rotary;
 mod t5;
 
 use serde_json::Value as Json;
 
+pub(crate) use self::layout::Change;
 use self::mapping::Mapping;
 use self::names::Names;
+pub(crate) use self::naming::Naming;
 use crate::architecture::{Architecture, Kind, Settings};
 use crate::config::Config;
 use crate::gguf::Metadata;
@@ -31,8 +35,8 @@ struct Family {
     map_config: fn(&mut Mapping<'_>) -> Result<()>,
     /// The first table that has a name counts.
     names: &'static [Names],
-    /// Brings renamed tensors into GGUF's layout.
-    rearrange: fn(&Settings, &mut Tensors),
+    /// What brings the tensor with this GGUF name into GGUF's layout.
+    rearrange: fn(&Settings, &str) -> Vec<Change>,
 }
 
 #[rustfmt::skip]
@@ -55,6 +59,7 @@ const MULTIMODAL: [(&str, &str); 8] = [
 ];
 
 /// A `config.json` in GGUF's terms.
+#[derive(Clone)]
 pub(crate) struct Mapped {
     family: &'static Family,
     pub metadata: Metadata,
@@ -62,6 +67,7 @@ pub(crate) struct Mapped {
     /// Of the text model, with the defaults filled in.
     pub config: Json,
     pub is_multimodal: bool,
+    pub naming: Naming,
     is_tied: bool,
     scheme: Option<Scheme>,
     constants: Tensors,
@@ -105,6 +111,7 @@ impl Mapped {
             task,
             config,
             is_multimodal,
+            naming: Naming::of_folder(family, whole, is_multimodal),
             is_tied,
             scheme: scheme.transpose()?,
             constants,
@@ -119,7 +126,7 @@ impl Mapped {
 
     /// Gives a folder's tensors their GGUF names and layout.
     pub(crate) fn adopt(&self, mut stored: StoredTensors) -> Result<Tensors> {
-        stored.retain(|name, _| !names::is_buffer(name) && (!self.is_multimodal || names::is_text_part(name)));
+        stored.retain(|name, _| !names::is_buffer(name) && !self.is_other_part(name));
         let quantized = self.scheme.map(|scheme| scheme.take_weights(&mut stored)).transpose()?.unwrap_or_default();
         let mut tensors = self.constants.clone();
         let mut add = |name: &str, tensor: &dyn Fn() -> Result<_>| match names::rename(self.family.names, name) {
@@ -136,17 +143,48 @@ impl Mapped {
         stored.values().try_for_each(|stored| add(&stored.name, &|| stored.to_floats()))?;
         quantized.iter().try_for_each(|(name, tensor)| add(name, &|| Ok(tensor.clone())))?;
 
+        // A head for masked tokens multiplies by the embedding.
+        tensors.by_name.remove("cls.vocab.weight");
+        t5::keep_one_embedding(&mut tensors);
         let settings = Settings::read(self.family.architecture, &self.metadata, &self.constants)?;
         let weights = tensors.by_name.keys().filter_map(|name| name.strip_suffix(".weight"));
         let biases = weights.map(|stem| format!("{stem}.bias")).filter(|name| self.has_bias(name));
         biases.chain(self.required.iter().cloned()).try_for_each(|name| tensors.get(&name).map(drop))?;
         names::stack_experts(&settings, &mut tensors)?;
-        (self.family.rearrange)(&settings, &mut tensors);
+        for (name, tensor) in &mut tensors.by_name {
+            *tensor =
+                self.naming.changes(&settings, name).iter().fold(tensor.clone(), |tensor, change| change.apply(tensor));
+        }
         match self.task {
             Task::Generate => names::tie_head(&mut tensors, self.is_tied)?,
             _ => tensors.by_name.retain(|name, _| !name.starts_with("dec.")),
         }
         Ok(tensors)
+    }
+
+    /// The tensors that follow from the config alone.
+    pub(crate) fn constants(&self) -> Tensors {
+        self.constants.clone()
+    }
+
+    /// Whether a model that `transformers` made from this config would have a tensor that the graph can do without.
+    pub(crate) fn implies(&self, name: &str) -> bool {
+        let architecture = self.family.architecture.name;
+        let is_fused = ["phi3", "gpt2", "modern-bert"].contains(&architecture);
+        match name.rsplit('.').take(2).collect::<Vec<_>>()[..] {
+            ["bias", _] => self.has_bias(name),
+            ["weight", "attn_qkv"] => is_fused,
+            ["weight", "ffn_gate"] => !is_fused,
+            ["weight", "attn_k" | "ffn_gate_inp"] => true,
+            ["weight", "layer_output_scale"] => architecture == "gemma4",
+            ["weight", "output"] => !self.is_tied,
+            _ => self.required.iter().any(|required| required == name),
+        }
+    }
+
+    /// Whether a folder's tensor belongs to a multimodal checkpoint's images or audio.
+    pub(crate) fn is_other_part(&self, name: &str) -> bool {
+        self.is_multimodal && !names::is_text_part(name)
     }
 
     fn has_bias(&self, name: &str) -> bool {
@@ -162,7 +200,7 @@ fn task_of(config: Config<'_>, kind: Kind) -> Result<Task> {
     Ok(match kind {
         Kind::Decoder | Kind::EncoderDecoder if generates => Task::Generate,
         Kind::Encoder if class.is_empty() || ends_with(&["ForMaskedLM", "ForPreTraining"]) => Task::Embed,
-        Kind::Encoder if ends_with(&["ForSequenceClassification"]) => Task::ClassifyText,
+        Kind::Encoder | Kind::Decoder if ends_with(&["ForSequenceClassification"]) => Task::ClassifyText,
         Kind::Encoder if ends_with(&["ForTokenClassification"]) => Task::ClassifyTokens,
         _ if ends_with(&["Model"]) && !generates && !class.contains("For") => Task::Embed,
         _ => return Err(Error::Unsupported(format!("the architecture {class:?}"))),

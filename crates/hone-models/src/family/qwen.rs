@@ -1,11 +1,14 @@
 //! Qwen2, Qwen3, Qwen3's mixtures of experts, and Qwen3.5.
 
+use std::sync::Arc;
+
+use super::layout::{Change, in_layer};
 use super::llama::{self, LLAMA, SILU};
 use super::mapping::Mapping;
 use super::rotary::Dialect;
 use super::{Family, Names};
+use crate::Result;
 use crate::architecture::{self, Delta, Mixer, Settings};
-use crate::{Result, Tensors};
 
 const DEFAULTS: &str = r#"{
     "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768,
@@ -124,39 +127,32 @@ fn qwen35(mapping: &mut Mapping<'_>) -> Result<()> {
 }
 
 /// A folder keeps the value heads of a key head together; GGUF takes the key heads in turn.
-fn rearrange_qwen35(settings: &Settings, tensors: &mut Tensors) {
-    super::gemma::add_one_to_gains(tensors, |name| !name.contains("ssm_norm"));
-    for (block, layer) in settings.layers.iter().enumerate() {
-        let Mixer::Delta(Delta { taps, key_heads, key_dim, value_heads, value_dim }) = layer.mixer else { continue };
-        let (name, width) = (|part: &str| format!("blk.{block}.{part}"), settings.width);
-        // For a run of `len` for each value head, after `skipped` others.
-        let source = |skipped: usize, len: usize| {
-            move |at: usize| {
-                let Some(head) = at.checked_sub(skipped).map(|at| at / len) else { return at };
-                skipped + (head % key_heads * (value_heads / key_heads) + head / key_heads) * len + (at - skipped) % len
-            }
-        };
-        let (keys, inner) = (2 * key_heads * key_dim, value_heads * value_dim);
-        tensors.change(&name("ssm_conv1d.weight"), &[keys + inner, 1, taps], |tensor| {
-            tensor.reshaped(vec![keys + inner, taps])
-        });
-        tensors.change(&name("ssm_a"), &[value_heads], |tensor| tensor.map(|logarithm| -logarithm.exp()));
-        for (part, skipped, len, columns) in [
-            ("attn_qkv.weight", keys, value_dim, width),
-            ("ssm_conv1d.weight", keys, value_dim, taps),
-            ("attn_gate.weight", 0, value_dim, width),
-            ("ssm_alpha.weight", 0, 1, width),
-            ("ssm_beta.weight", 0, 1, width),
-        ] {
-            let dims = [skipped + value_heads * len, columns];
-            tensors.change(&name(part), &dims, |tensor| tensor.with_rows(dims.into(), source(skipped, len)));
-        }
-        for (part, dims, len) in [
-            ("ssm_a", &[value_heads][..], 1),
-            ("ssm_dt.bias", &[value_heads], 1),
-            ("ssm_out.weight", &[width, inner], value_dim),
-        ] {
-            tensors.change(&name(part), dims, |tensor| tensor.with_columns(len, source(0, len)));
-        }
+fn rearrange_qwen35(settings: &Settings, name: &str) -> Vec<Change> {
+    let linear = in_layer(settings, name).and_then(|(layer, part)| match layer.mixer {
+        Mixer::Delta(delta) if !part.ends_with("attn_norm.weight") && !part.starts_with("post_") => Some((delta, part)),
+        _ => None,
+    });
+    let Some((Delta { key_heads, key_dim, value_heads, value_dim, .. }, part)) = linear else {
+        return super::gemma::add_one_to_gains(name);
+    };
+    // For a run of `len` for each value head, after `skipped` others.
+    let source = |skipped: usize, len: usize| {
+        Arc::new(move |at: usize| {
+            let Some(head) = at.checked_sub(skipped).map(|at| at / len) else { return at };
+            skipped + (head % key_heads * (value_heads / key_heads) + head / key_heads) * len + (at - skipped) % len
+        })
+    };
+    let rows = |skipped, run| Change::Rows { len: skipped + value_heads * run, source: source(skipped, run) };
+    let columns = |run| Change::Columns { len: value_heads * run, run, source: source(0, run) };
+    match part {
+        "attn_qkv.weight" => vec![rows(2 * key_heads * key_dim, value_dim)],
+        "ssm_conv1d.weight" => vec![Change::Kernel, rows(2 * key_heads * key_dim, value_dim)],
+        "attn_gate.weight" => vec![rows(0, value_dim)],
+        "ssm_alpha.weight" | "ssm_beta.weight" => vec![rows(0, 1)],
+        // Training may carry a decay past zero, which no logarithm gives.
+        "ssm_a" => vec![Change::Values([|logarithm| -logarithm.exp(), |decay| (-decay).max(1e-30).ln()]), columns(1)],
+        "ssm_dt.bias" => vec![columns(1)],
+        "ssm_out.weight" => vec![columns(value_dim)],
+        _ => Vec::new(),
     }
 }

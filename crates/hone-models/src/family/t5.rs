@@ -54,7 +54,7 @@ pub(super) const T5: Family = Family {
     }"#],
     map_config,
     names: &[NAMES],
-    rearrange: |_, tensors| keep_one_embedding(tensors),
+    rearrange: |_, _| Vec::new(),
 };
 
 fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
@@ -89,7 +89,7 @@ fn map_config(mapping: &mut Mapping<'_>) -> Result<()> {
 }
 
 /// It may be saved under up to three names.
-fn keep_one_embedding(tensors: &mut Tensors) {
+pub(super) fn keep_one_embedding(tensors: &mut Tensors) {
     if let Some(copy) = tensors.by_name.remove("enc.token_embd.weight") {
         tensors.by_name.entry(EMBEDDING.into()).or_insert(copy);
     }

@@ -80,7 +80,11 @@ impl Tensors {
         self.read_rows(name, 0..self.get(name)?.rows())
     }
 
-    /// The same for some of its rows.
+    pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
+        Ok(self.get(name)?.format.decode(&self.read(name)?))
+    }
+
+    /// The stored bytes of some of its rows.
     pub fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<u8>> {
         let tensor = self.get(name)?;
         let bytes = tensor.read(rows)?;

@@ -31,8 +31,33 @@ impl Tensor {
     }
 
     pub(crate) fn constant(values: &[f32]) -> Self {
-        let bytes = floats(values);
-        Self::derived(Format::F32, vec![values.len()], move |_| Ok(bytes.clone()))
+        Self::holding(Format::F32, vec![values.len()], values.to_vec())
+    }
+
+    /// `format` must have an encoder.
+    pub(crate) fn holding(format: Format, dims: Vec<usize>, values: Vec<f32>) -> Self {
+        let columns = dims[dims.len() - 1];
+        Self::of_floats(format, dims, move |rows| Ok(values[rows.start * columns..rows.end * columns].to_vec()))
+    }
+
+    pub(crate) fn of_floats(
+        format: Format,
+        dims: Vec<usize>,
+        read: impl Fn(Range<usize>) -> Result<Vec<f32>> + Send + Sync + 'static,
+    ) -> Self {
+        Self::derived(format, dims, move |rows| Ok(format.encode(&read(rows)?).expect("it has an encoder")))
+    }
+
+    pub(crate) fn floats(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        Ok(self.format.decode(&self.read(rows)?))
+    }
+
+    pub(crate) fn converted(self, format: Format) -> Self {
+        if self.format == format {
+            self
+        } else {
+            Self::of_floats(format, self.dims.clone(), move |rows| self.floats(rows))
+        }
     }
 
     fn derived(
@@ -112,8 +137,8 @@ impl Tensor {
     }
 
     pub(crate) fn map(self, change: fn(f32) -> f32) -> Self {
-        Self::derived(Format::F32, self.dims.clone(), move |rows| {
-            Ok(floats(&self.format.decode(&self.read(rows)?).into_iter().map(change).collect::<Vec<_>>()))
+        Self::of_floats(Format::F32, self.dims.clone(), move |rows| {
+            Ok(self.floats(rows)?.into_iter().map(change).collect())
         })
     }
 
@@ -150,10 +175,6 @@ impl Tensor {
             Ok((rows.start / each..rows.end.div_ceil(each)).map(read).collect::<Result<Vec<_>>>()?.concat())
         })
     }
-}
-
-fn floats(values: &[f32]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
 fn transpose<const SIZE: usize>(bytes: &[u8], columns: usize) -> Vec<u8> {

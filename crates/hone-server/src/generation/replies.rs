@@ -111,7 +111,7 @@ impl Order {
                 progress: Progress::default(),
             };
             let channels = (0..replies).map(channel).collect();
-            let queued = engine.submit_many(Request { prompt, ..request.clone() }, channels);
+            let queued = engine.submit_many(Request { prompt, adapter: model.adapter(), ..request.clone() }, channels);
             queued.map_err(|error| ApiError::from_engine(error, route.prompt_field()))?;
         }
         Ok(Replies {

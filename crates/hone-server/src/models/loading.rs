@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hone_engine::{Engine, EngineOptions};
 use hone_io::machine::Memory;
-use hone_models::{Checkpoint, Hub, Task};
+use hone_models::{Adapter, Checkpoint, Hub, Task};
 use hone_ops::{Config, Ensemble, Entry, Signature, Statistics, TensorModel};
 
 use super::memory::{Reservation, Upcoming};
@@ -23,6 +23,8 @@ struct Plan {
     entry: Entry,
     /// For each version of a language model.
     checkpoints: Vec<(Checkpoint, TextSettings)>,
+    /// The names of its adapters, in the order of their numbers.
+    adapters: Vec<String>,
 }
 
 fn file_bytes(path: &Path) -> u64 {
@@ -54,19 +56,27 @@ impl Plan {
 impl Registry {
     pub(super) fn load_first(&self) -> Result<()> {
         let (mut plans, on_disk) = (Vec::new(), self.names_on_disk()?);
+        let mut taken = on_disk.clone();
         for argument in &self.sources.arguments {
             let plan = self.plan_argument(argument).map_err(ApiError::bad_request)?;
-            if on_disk.contains(&plan.name) || plans.iter().any(|other: &Plan| other.name == plan.name) {
-                return Err(ApiError::bad_request(format!(
-                    "two models are called {}; name them with --served-model-name",
-                    plan.name
-                )));
+            for name in std::iter::once(&plan.name).chain(&plan.adapters) {
+                if taken.contains(name) {
+                    return Err(ApiError::bad_request(format!(
+                        "two models are called {name}; name them with --served-model-name, or with --adapter NAME=FOLDER"
+                    )));
+                }
+                taken.push(name.clone());
             }
             let (own, typed) = (&plan.checkpoints[0].0.name, argument.model.to_string_lossy().into_owned());
             let mut names =
                 [&[plan.name.clone(), own.clone(), format!("{own}.gguf"), typed], &argument.aliases[..]].concat();
             names.retain(|name| !on_disk.contains(name));
-            lock(&self.slots).push(Slot { names, argument: Some(argument.clone()), ..Slot::default() });
+            let all = std::iter::once(names).chain(plan.adapters.iter().map(|name| vec![name.clone()]));
+            lock(&self.slots).extend(all.map(|names| Slot {
+                names,
+                argument: Some(argument.clone()),
+                ..Slot::default()
+            }));
             plans.push(plan);
         }
         for name in self.sources.first.as_ref().unwrap_or(&on_disk) {
@@ -86,12 +96,21 @@ impl Registry {
     }
 
     fn plan_argument(&self, argument: &ModelArgument) -> Result<Plan, Failure> {
-        let checkpoint = self.sources.open(&argument.model, &self.sources.settings)?;
+        let (mut checkpoint, hub) = (self.sources.open(&argument.model, &self.sources.settings)?, Hub::from_env());
+        let adapters = argument.adapters.iter().map(|(_, path)| Adapter::open(path, &hub, &*self.sources.progress));
+        let adapters = adapters.collect::<Result<Vec<_>, _>>()?;
+        if !adapters.is_empty() {
+            checkpoint.require(&[Task::Generate], "have adapters that requests choose from")?;
+            checkpoint = checkpoint.with_adapters(&adapters)?;
+        }
+        let names =
+            argument.adapters.iter().zip(adapters).map(|((name, _), adapter)| name.clone().unwrap_or(adapter.name));
         let (folder, config, versions) = (Default::default(), Config::default(), vec![(1, argument.model.clone())]);
         Ok(Plan {
             name: argument.name.clone().unwrap_or(checkpoint.name.clone()),
             entry: Entry { folder, config, backend: hone_ops::Backend::Hone, versions },
             checkpoints: vec![(checkpoint, self.sources.settings.clone())],
+            adapters: names.collect(),
         })
     }
 
@@ -127,7 +146,7 @@ impl Registry {
         };
         let language = entry.versions.iter().filter(|_| entry.backend == hone_ops::Backend::Hone);
         let checkpoints = language.map(|(_, path)| self.sources.open_entry(&entry, path)).collect::<Result<_, _>>()?;
-        Ok(Plan { name: name.to_owned(), entry, checkpoints })
+        Ok(Plan { name: name.to_owned(), entry, checkpoints, adapters: Vec::new() })
     }
 
     fn carry_out(&self, plans: Vec<Plan>) -> Result<()> {
@@ -138,7 +157,7 @@ impl Registry {
             bytes: needs.iter().filter(|need| need.shares == 0 && spare > 0).map(|need| need.bytes).max().unwrap_or(0),
             shares: self.unloaded_language_models(&plans),
         };
-        for Plan { name, entry, checkpoints } in plans {
+        for Plan { name, entry, checkpoints, adapters } in plans {
             let (mut checkpoints, mut versions) = (checkpoints.into_iter(), Vec::new());
             for (version, path) in &entry.versions {
                 let bytes = needs.pop_front().unwrap_or_default().bytes;
@@ -162,13 +181,34 @@ impl Registry {
                     false => cannot_load(&name, problem),
                 })?));
             }
-            let mut alive = lock(&self.alive);
-            alive.retain(|model| model.strong_count() > 0);
-            alive.extend(versions.iter().map(Arc::downgrade));
-            drop(alive);
-            let _replaced = self.with_slot(&name, |slot| std::mem::replace(&mut slot.versions, versions));
+            let adapted = (1..)
+                .zip(&adapters)
+                .map(|(number, name)| (name, vec![Arc::new(self.adapted(&versions[0], &entry, name, number))]));
+            for (name, versions) in adapted.collect::<Vec<_>>().into_iter().chain([(&name, versions)]) {
+                let mut alive = lock(&self.alive);
+                alive.retain(|model| model.strong_count() > 0);
+                alive.extend(versions.iter().map(Arc::downgrade));
+                drop(alive);
+                let _replaced = self.with_slot(name, |slot| std::mem::replace(&mut slot.versions, versions));
+            }
         }
         Ok(())
+    }
+
+    /// One of a model's adapters, as a model of its own.
+    fn adapted(&self, base: &Served, entry: &Entry, name: &str, number: usize) -> Served {
+        let Backend::Generator(engine, _) = &base.backend else { unreachable!("only a generator takes adapters") };
+        Served {
+            name: name.to_owned(),
+            origin: base.origin.clone(),
+            config: entry.config.completed(name, entry.backend, &base.signature),
+            signature: base.signature.clone(),
+            backend: Backend::Generator(Arc::clone(engine), number),
+            statistics: Arc::default(),
+            meters: self.metrics.of_model(name),
+            reservation: Arc::clone(&base.reservation),
+            ..*base
+        }
     }
 
     /// Those of the repository that may be loaded later, and would each want a share.
@@ -236,7 +276,7 @@ impl Registry {
             backend,
             statistics,
             meters: self.metrics.of_model(name),
-            _reservation: reservation,
+            reservation: Arc::new(reservation),
         })
     }
 
@@ -293,7 +333,7 @@ impl Registry {
         match Engine::load(checkpoint, draft, &self.sources.device, options) {
             Ok(engine) => {
                 let reservation = self.memory.take(engine.memory().limit.saturating_sub(resident));
-                Ok((Backend::Generator(Box::new(engine)), reservation))
+                Ok((Backend::Generator(Arc::new(engine), 0), reservation))
             }
             Err(hone_engine::Error::MemoryLimit { needed, .. }) if !is_single => Err(self
                 .memory

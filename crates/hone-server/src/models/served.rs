@@ -15,7 +15,8 @@ use crate::error::{ApiError, Result};
 use crate::observe::Meters;
 
 pub(crate) enum Backend {
-    Generator(Box<Engine>),
+    /// With the number of its adapter. A base and its adapters share one engine.
+    Generator(Arc<Engine>, usize),
     Reader(Box<Reader>),
     Onnx(Box<TensorModel>),
     Ensemble(Ensemble),
@@ -32,7 +33,7 @@ pub(crate) struct Served {
     pub backend: Backend,
     pub statistics: Arc<Statistics>,
     pub meters: Arc<Meters>,
-    pub(super) _reservation: Reservation,
+    pub(super) reservation: Arc<Reservation>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -61,7 +62,7 @@ impl Load {
 impl Served {
     pub(crate) fn task(&self) -> &'static str {
         match &self.backend {
-            Backend::Generator(_) => Task::Generate.name(),
+            Backend::Generator(..) => Task::Generate.name(),
             Backend::Reader(reader) => reader.task.name(),
             Backend::Onnx(_) => "onnx",
             Backend::Ensemble(_) => "ensemble",
@@ -71,7 +72,7 @@ impl Served {
     /// `wanted` completes "it cannot".
     pub(crate) fn cannot(&self, wanted: &str) -> ApiError {
         let remedy = match &self.backend {
-            Backend::Generator(_) => "use /v1/chat/completions, or serve it with --task embed",
+            Backend::Generator(..) => "use /v1/chat/completions, or serve it with --task embed",
             Backend::Reader(reader) if reader.task == Task::Embed => "use /v1/embeddings",
             Backend::Reader(_) => "use /classify",
             Backend::Onnx(_) | Backend::Ensemble(_) => "use /v2/models/NAME/infer",
@@ -83,14 +84,18 @@ impl Served {
     }
 
     pub(crate) fn generates(&self) -> bool {
-        matches!(self.backend, Backend::Generator(_))
+        matches!(self.backend, Backend::Generator(..))
     }
 
     pub(crate) fn engine(&self) -> Result<&Engine> {
         match &self.backend {
-            Backend::Generator(engine) => Ok(engine),
+            Backend::Generator(engine, _) => Ok(engine),
             _ => Err(self.cannot("generate text")),
         }
+    }
+
+    pub(crate) fn adapter(&self) -> usize {
+        if let Backend::Generator(_, adapter) = self.backend { adapter } else { 0 }
     }
 
     pub(crate) fn reader(&self, tasks: &[Task]) -> Option<&Reader> {
@@ -102,7 +107,7 @@ impl Served {
 
     pub(crate) fn codec(&self) -> Option<&Codec> {
         match &self.backend {
-            Backend::Generator(engine) => Some(engine.codec()),
+            Backend::Generator(engine, _) => Some(engine.codec()),
             Backend::Reader(reader) => Some(&reader.codec),
             _ => None,
         }
@@ -110,7 +115,7 @@ impl Served {
 
     pub(crate) fn context(&self) -> Option<usize> {
         match &self.backend {
-            Backend::Generator(engine) => Some(engine.limits().context),
+            Backend::Generator(engine, _) => Some(engine.limits().context),
             Backend::Reader(reader) => Some(reader.texts.most_tokens),
             _ => None,
         }
@@ -123,7 +128,9 @@ impl Served {
 
     pub(crate) fn load(&self) -> Load {
         let (running, waiting) = match &self.backend {
-            Backend::Generator(engine) => {
+            // Its base counts their work.
+            Backend::Generator(_, 1..) => (0, 0),
+            Backend::Generator(engine, _) => {
                 let hone_engine::Activity { running, waiting, pages_in_use, preemptions } = engine.activity();
                 return Load { running, waiting, pages_in_use, pages: engine.limits().kv_pages, preemptions };
             }
@@ -135,8 +142,15 @@ impl Served {
     }
 
     pub(super) fn summary(&self) -> Loaded {
-        let engine = self.engine().ok().map(|engine| (engine.limits(), engine.memory()));
-        Loaded { name: self.name.clone(), version: self.version, task: self.task(), context: self.context(), engine }
+        let engine =
+            self.engine().ok().filter(|_| self.adapter() == 0).map(|engine| (engine.limits(), engine.memory()));
+        Loaded {
+            name: self.name.clone(),
+            version: self.version,
+            task: if self.adapter() > 0 { Loaded::ADAPTER } else { self.task() },
+            context: self.context(),
+            engine,
+        }
     }
 
     /// Counts a request of `size` rows or texts that has had its result.

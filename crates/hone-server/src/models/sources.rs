@@ -34,6 +34,8 @@ pub struct ModelArgument {
     pub name: Option<String>,
     /// What else requests may call it.
     pub aliases: Vec<String>,
+    /// LoRA adapters on it, each with the name that requests choose it by, if not its own.
+    pub adapters: Vec<(Option<String>, PathBuf)>,
 }
 
 /// For every language model, unless its config in a repository says otherwise.
@@ -55,6 +57,11 @@ pub struct Loaded {
     pub task: &'static str,
     pub context: Option<usize>,
     pub engine: Option<(Limits, MemoryPlan)>,
+}
+
+impl Loaded {
+    /// The `task` of an adapter, which has its base's engine.
+    pub const ADAPTER: &str = "adapter";
 }
 
 pub(super) type Failure = Box<dyn std::error::Error>;

@@ -32,7 +32,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct KlArgs {
-    /// The model to measure from, with the same tokenizer; --int8 leaves it alone
+    /// The model to measure from, with the same tokenizer; --int8 and --adapter leave it alone
     #[arg(long, value_name = "MODEL")]
     pub reference: String,
     #[command(flatten)]
@@ -48,7 +48,7 @@ pub(super) fn run(args: Args, reference: Option<String>) -> Result {
         Settings { fields: args.fields.names(), window: args.window, stride: args.stride, max_bytes: args.max_bytes };
     hone_io::IoContext::doing(data.path.metadata(), "open", &data.path)?;
     let subjects = models::open(&args.models, &args.local, &remote)?;
-    let reference = reference.as_deref().map(|model| models::open_local(model, false)).transpose()?;
+    let reference = reference.as_deref().map(|model| models::open_local(model, None)).transpose()?;
     let job = if reference.is_some() { "kl" } else { "perplexity" };
     let place = Workplace::new(job, &subjects, (&args.local, &remote, results), &[&data.path])?;
     let evaluation = match &reference {

@@ -9,10 +9,9 @@ use hone_engine::remote::{ClientSettings, Remote};
 use hone_eval::{Bench, Subject};
 use hone_graph::Device;
 use hone_io::{WorkFolder, parse_duration};
-use hone_models::{Checkpoint, Hub};
 
 use crate::Result;
-use crate::options::{CacheArgs, DeviceArgs, PrecisionArg, Usage, within};
+use crate::options::{AdapterArg, CacheArgs, DeviceArgs, PrecisionArg, Usage, within};
 use crate::results::ResultArgs;
 use crate::terminal::Bars;
 
@@ -24,6 +23,8 @@ const JOB: &str = "eval";
 pub(super) struct LocalArgs {
     #[command(flatten)]
     pub precision: PrecisionArg,
+    #[command(flatten)]
+    adapter: AdapterArg,
     #[command(flatten)]
     cache: CacheArgs,
     #[command(flatten)]
@@ -47,14 +48,15 @@ pub(super) struct RemoteArgs {
     pub concurrency: Option<usize>,
 }
 
-pub(super) fn open_local(model: &str, int8: bool) -> Result<Subject<'_>> {
+/// With the adapter and precision that `local` asks for, if it is given.
+pub(super) fn open_local<'a>(model: &'a str, local: Option<&'a LocalArgs>) -> Result<Subject<'a>> {
     Ok(Subject::local(move || {
-        let checkpoint = Checkpoint::open(model, &Hub::from_env(), &Bars::default())?;
-        if int8 { checkpoint.into_int8() } else { Ok(checkpoint) }
+        let checkpoint = local.map_or(&AdapterArg { adapter: None }, |local| &local.adapter).open(model)?;
+        if local.is_some_and(|local| local.precision.int8) { checkpoint.into_int8() } else { Ok(checkpoint) }
     })?)
 }
 
-pub(super) fn open<'a>(models: &'a [String], local: &LocalArgs, remote: &RemoteArgs) -> Result<Vec<Subject<'a>>> {
+pub(super) fn open<'a>(models: &'a [String], local: &'a LocalArgs, remote: &RemoteArgs) -> Result<Vec<Subject<'a>>> {
     let RemoteArgs { api_key, timeout, retries, .. } = remote;
     let urls = models.iter().filter(|model| Remote::is_url(model)).count();
     let (has_no_url, has_only_urls) = (urls == 0, urls == models.len());
@@ -63,6 +65,7 @@ pub(super) fn open<'a>(models: &'a [String], local: &LocalArgs, remote: &RemoteA
         ("--timeout", has_no_url && timeout.is_some()),
         ("--retries", has_no_url && retries.is_some()),
         ("--int8", has_only_urls && local.precision.int8),
+        ("--adapter", has_only_urls && local.adapter.adapter.is_some()),
         ("--kv-type", has_only_urls && local.cache.is_given()),
         ("--threads", has_only_urls && local.device.has_threads()),
     ];
@@ -75,7 +78,7 @@ pub(super) fn open<'a>(models: &'a [String], local: &LocalArgs, remote: &RemoteA
         ClientSettings { key, timeout: timeout.unwrap_or(Duration::from_secs(600)), retries: retries.unwrap_or(5) };
     let open = |model: &'a String| match Remote::is_url(model) {
         true => Ok(Subject::remote(Remote::connect(model, settings.clone())?)),
-        false => open_local(model, local.precision.int8),
+        false => open_local(model, Some(local)),
     };
     models.iter().map(open).collect()
 }

@@ -39,6 +39,9 @@ pub struct Args {
     /// A name for each MODEL; with one MODEL, any number, of which the first is listed
     #[arg(long, value_name = "NAME", num_args = 1.., requires = "models", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     served_model_name: Vec<String>,
+    /// A LoRA adapter on MODEL, which requests choose by its name as their `model`; may be given several times
+    #[arg(long, visible_alias = "lora-modules", value_name = "[NAME=]FOLDER", num_args = 1.., requires = "models")]
+    adapter: Vec<String>,
     /// A Jinja chat template, or a file with one, in place of the model's
     #[arg(long, value_name = "TEMPLATE")]
     chat_template: Option<String>,
@@ -67,11 +70,22 @@ impl Args {
                 Usage(format!("--served-model-name needs a name for each of the {} models", models.len())).into()
             );
         }
+        if models.len() > 1 && !self.adapter.is_empty() {
+            return Err(Usage("--adapter needs a single MODEL as its base".into()).into());
+        }
+        let adapter = |given: &String| match given
+            .split_once('=')
+            .filter(|(name, _)| !name.is_empty() && !Path::new(given).exists())
+        {
+            Some((name, folder)) => (Some(name.to_owned()), folder.into()),
+            None => (None, given.into()),
+        };
         let aliases = if models.len() == 1 { names.clone() } else { Vec::new() };
         let argument = |(index, model): (usize, &PathBuf)| ModelArgument {
             model: model.clone(),
             name: names.get(index).cloned(),
             aliases: aliases.clone(),
+            adapters: self.adapter.iter().map(adapter).collect(),
         };
         Ok(models.iter().enumerate().map(argument).collect())
     }

@@ -1,0 +1,121 @@
+//! What is said before a run: an example as the model will see it, and the time and memory that it will take.
+
+use hone_graph::Head;
+use hone_io::machine::Memory;
+use hone_models::Tokenizer;
+
+use crate::objectives::{Objective, Work};
+use crate::{Blueprint, Sequence};
+
+const SHOWN_BYTES: usize = 1200;
+const SHOWN_SEQUENCES: usize = 4;
+/// Steps whose examples stand for all.
+const SAMPLED_STEPS: usize = 8;
+/// What a pass forward and back costs beside one forward, through frozen weights and through trained ones.
+const LEARNING_COST: [f64; 2] = [2.1, 3.1];
+/// The optimizer is bound by memory.
+const SECONDS_PER_TRAINED_VALUE: f64 = 4e-9;
+
+fn shortened(text: String) -> String {
+    if text.len() <= SHOWN_BYTES {
+        return text;
+    }
+    format!(
+        "{} […] {}",
+        &text[..text.floor_char_boundary(SHOWN_BYTES / 2)],
+        &text[text.ceil_char_boundary(text.len() - SHOWN_BYTES / 2)..]
+    )
+}
+
+/// With ⟦ and ⟧ around the tokens that the loss is on.
+fn render(sequence: &Sequence, tokenizer: &Tokenizer) -> String {
+    let mut tokens: Vec<_> = sequence.tokens.iter().map(|&id| (id, false)).collect();
+    let predicts_next =
+        sequence.scored.iter().all(|&(at, target)| sequence.tokens.get(at as usize + 1) == Some(&target));
+    sequence.scored.iter().for_each(|&(at, _)| tokens[at as usize + usize::from(predicts_next)].1 = true);
+    let show = |run: &[(u32, bool)]| {
+        let ids: Vec<_> = run.iter().map(|(id, _)| *id).collect();
+        let text = shortened(
+            tokenizer.decode(&ids).unwrap_or_else(|| ids.iter().map(|&id| tokenizer.token_label(id)).collect()),
+        );
+        if run[0].1 { format!("⟦{text}⟧") } else { text }
+    };
+    tokens.chunk_by(|a, b| a.1 == b.1).map(show).collect()
+}
+
+pub(crate) fn example(objective: &dyn Objective, tokenizer: &Tokenizer) -> String {
+    let sequences = objective.sequences(0);
+    let mask = if sequences[0].scored.is_empty() { "" } else { ", with ⟦ ⟧ around the tokens that the loss is on" };
+    let texts = sequences.iter().take(SHOWN_SEQUENCES).map(|sequence| render(sequence, tokenizer));
+    format!("The first example{mask}:\n{}", texts.chain(objective.describe_target(0)).collect::<Vec<_>>().join("\n\n"))
+}
+
+pub(crate) struct Estimate {
+    pub bytes: u64,
+    pub trained_values: usize,
+    pub all_values: usize,
+    /// A step's rows, as so many that are only read.
+    step_rows: f64,
+    /// The same for validating on one example.
+    example_rows: f64,
+}
+
+impl Estimate {
+    pub(crate) fn new(
+        objective: &dyn Objective,
+        blueprint: &Blueprint,
+        batch: usize,
+        is_full: bool,
+        has_reference: bool,
+    ) -> Self {
+        let (count, backward, packing) = (objective.census().training, &blueprint.backward, blueprint.packing);
+        let (batch, mut rows, mut widest) = (batch.min(count), 0, 0);
+        let mut rng = fastrand::Rng::with_seed(0);
+        for _ in 0..SAMPLED_STEPS {
+            let sequences: Vec<_> = (0..batch).flat_map(|_| objective.sequences(rng.usize(..count))).collect();
+            let sequences = Vec::from_iter(&sequences);
+            let packs: Vec<_> =
+                packing.divide(&sequences, 1).into_iter().map(|pack| packing.rows(&sequences[pack], 0)).collect();
+            (rows, widest) = (rows + packs.iter().sum::<usize>(), packs.into_iter().fold(widest, usize::max));
+        }
+        let Work { read, learnt } = objective.work(rows as f64 / SAMPLED_STEPS as f64, batch);
+        let added = objective.added_tokens();
+        let longest = (0..count)
+            .map(|example| objective.sequences(example).iter().take(2).map(|own| own.tokens.len()).sum::<usize>())
+            .max();
+        let widest = (longest.unwrap_or(0) + added).max(if added > 0 { packing.tokens } else { widest }) as u64;
+
+        let [all, least, block] = backward.bytes_per_token(blueprint.keeping.as_bf16).map(|bytes| bytes * widest);
+        let activations = if all <= blueprint.keeping.bytes { all } else { blueprint.keeping.bytes + least } + block;
+        let vocabulary = backward.head.map_or(0, |head| backward.graph.weight(head.projection.weight).shape.rows());
+        // A run of logits, and the copy that is laid out for a product.
+        let logits = 8 * (vocabulary * Head::rows_at_once(vocabulary.max(1)).min(widest as usize)) as u64;
+        let trained_values: usize = blueprint.trained().map(|(_, weight)| weight.shape.values()).sum();
+        let stored: u64 = blueprint.trained().map(|(_, weight)| weight.bytes() as u64).sum();
+        // The value, its gradient, two moments and the best so far; then the copies that are rounded, frozen or sampled from.
+        let copies = u64::from(blueprint.keeping.as_bf16) + u64::from(has_reference) + 1;
+        let weights =
+            backward.graph.resident_bytes().saturating_sub(stored) + 20 * trained_values as u64 + copies * stored;
+        Self {
+            bytes: Memory::now().resident + weights + activations + logits,
+            trained_values,
+            all_values: backward.graph.weights.iter().map(|weight| weight.shape.values()).sum(),
+            step_rows: read + learnt * LEARNING_COST[usize::from(is_full)],
+            example_rows: (if added > 0 { read } else { learnt }) / batch as f64,
+        }
+    }
+
+    /// From the time that reading one row was found to take.
+    pub(crate) fn seconds(&self, steps: usize, validated_examples: usize, row_seconds: f64) -> f64 {
+        let step = self.step_rows * row_seconds + self.trained_values as f64 * SECONDS_PER_TRAINED_VALUE;
+        steps as f64 * step + validated_examples as f64 * self.example_rows * row_seconds
+    }
+}
+
+pub(crate) fn duration_text(seconds: f64) -> String {
+    match seconds {
+        ..90.0 => format!("{:.0} s", seconds.max(1.0)),
+        ..5400.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}

@@ -1,0 +1,265 @@
+//! The whole job: check, estimate, train once or many times, write, report.
+
+use std::path::Path;
+use std::time::Instant;
+
+use hone_graph::{Format, Part};
+use hone_io::{WorkFolder, bytes_text, machine};
+use hone_models::Checkpoint;
+use hone_report::{FileRecord, Report};
+use serde_json::json;
+
+use crate::estimate::{self, Estimate, duration_text};
+use crate::objectives::{self, Objective, Pupil};
+use crate::output::Output;
+use crate::recipe::{Recipe, Scope};
+use crate::trial::{self, History, Trial, Values};
+use crate::{Error, Learner, Method, Resources, Result, Sequence, Settings, drift, report, search};
+
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAX_DRIFT_BYTES: u64 = 64_000_000;
+/// The setting in a report that stands for all that the result depends on.
+pub(crate) const JOB: &str = "job";
+
+pub enum Outcome {
+    Trained(Report),
+    /// The output was already there, made from the same inputs and settings.
+    UpToDate(Report),
+    /// Of a dry run: the counts and estimates.
+    Planned(serde_json::Value),
+}
+
+/// Gives the model to start from. Only one that has random weights depends on the seed.
+type Opener<'a> = &'a dyn Fn(u64) -> Result<Checkpoint, hone_models::Error>;
+
+pub(crate) struct Job<'a> {
+    open: Opener<'a>,
+    pub source: Checkpoint,
+    pub settings: &'a Settings,
+    pub resources: Resources<'a>,
+    pub objective: Box<dyn Objective + 'a>,
+    pub scope: Scope,
+    pub steps: usize,
+    pub estimate: Estimate,
+    pub drift: Vec<Sequence>,
+    pub inputs: Vec<FileRecord>,
+    pub identity: String,
+    pub started: Instant,
+    /// In all, with those for further seeds.
+    runs: usize,
+}
+
+/// Writes `settings.output` with its report. It appears only once it is whole, and has been opened again.
+pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
+    let (started, source, data) = (Instant::now(), open(settings.seed)?, &settings.data);
+    let scope = Scope::of(&source, settings)?;
+    let paths = source.files.iter().chain([&data.path]).chain(&data.validation).chain(&data.drift_text);
+    let output = Output::new(&settings.output, &Vec::from_iter(paths.map(|path| path.as_path())))?;
+    let general = data.drift_text.as_deref().map(|path| hone_io::read_text(path, MAX_DRIFT_BYTES)).transpose()?;
+    let objective = objectives::read(&source, settings, resources)?;
+    let (census, steps) = (objective.census(), settings.steps(objective.census().training));
+    check_schedule(settings, census.held_out, steps)?;
+    let recipes = search::recipes(Recipe::usual(&source, settings, scope, steps), settings, steps)?;
+    let largest = recipes.iter().rev().max_by_key(|recipe| recipe.rank).unwrap_or(&recipes[0]);
+    let (model, blueprint) = largest.prepare(source.clone(), settings, scope, &*objective)?;
+    let has_reference = matches!(settings.method, Method::Dpo { .. } | Method::Grpo(_) | Method::Ppo(_));
+    let estimate = Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference);
+    let drift = drift::sequences(&model, objective.outputs(), general.as_deref().unwrap_or(drift::GENERAL_TEXT))?;
+
+    let files = source.files.iter().chain(&data.drift_text).filter(|file| file.is_file());
+    let inputs = [files.map(|file| FileRecord::of(file)).collect::<Result<_, _>>()?, census.files.clone()].concat();
+    // What came through a pipe may be different each time.
+    let once = (!data.path.is_file() && !data.path.is_dir()).then(|| fastrand::u64(..));
+    let identity = hone_io::Sha256::of(json!([VERSION, inputs, settings, settings.seed, once]).to_string().as_bytes());
+    let runs = recipes.len() + settings.seeds - 1;
+    let job = Job {
+        open,
+        source,
+        settings,
+        resources,
+        objective,
+        scope,
+        steps,
+        estimate,
+        drift,
+        inputs,
+        identity,
+        started,
+        runs,
+    };
+    let is_same = |report: &Report| report.provenance.settings.get(JOB).is_some_and(|own| *own == job.identity);
+    if let Some(report) =
+        output.earlier_report().filter(|report| is_same(report) && !settings.is_dry_run && !settings.overwrites)
+    {
+        return Ok(Outcome::UpToDate(report));
+    }
+    output.check_free(settings.overwrites || settings.is_dry_run)?;
+    let example = job.announce(&recipes[0]);
+    let remedy = "pass --checkpointing, lower --max-length, or train an adapter on a quantized model";
+    machine::require_memory("training", job.estimate.bytes.saturating_sub(machine::Memory::now().resident), remedy)?;
+    if settings.is_dry_run {
+        let seconds = job.read_start(&mut blueprint.load(&model, resources.device)?, Some(job.runs))?.1;
+        return Ok(Outcome::Planned(report::plan(&job, example, seconds)));
+    }
+    // A state is written beside the last, and each has the best values too.
+    let bytes = 36 * job.estimate.trained_values as u64
+        + if scope.writes_adapter { 0 } else { 4 * job.estimate.all_values as u64 };
+    let work = output.open_work(&job.identity, bytes)?;
+    let result = job
+        .run(recipes, &work)
+        .and_then(|(mut report, draft)| output.publish(&draft, &mut report, settings.overwrites).map(|()| report));
+    match result {
+        // Running again would only fail again.
+        Ok(_) | Err(Error::NotFinite(_)) => work.discard(),
+        Err(_) if work.saved_bytes() > 0 => {
+            tracing::info!("the work so far is in {}; the same command resumes it", work.path().display())
+        }
+        Err(_) => {}
+    }
+    result.map(Outcome::Trained)
+}
+
+fn check_schedule(settings: &Settings, held_out: usize, steps: usize) -> Result<()> {
+    let schedule = &settings.schedule;
+    let needs_validation = [
+        ("--sweep", settings.sweep.is_some()),
+        ("--patience", schedule.patience > Some(0)),
+        ("--validate-every", schedule.validate_every.is_some()),
+    ];
+    if let Some((option, _)) = needs_validation.into_iter().find(|(_, is_given)| *is_given && held_out == 0) {
+        return Err(Error::Usage(format!(
+            "{option} needs held-out rows, and there are none; pass --validation or --validation-share"
+        )));
+    }
+    match schedule.warmup_steps.filter(|&warmup| warmup >= steps) {
+        Some(warmup) => Err(Error::Usage(format!("--warmup-steps is {warmup}, but the run has only {steps} steps"))),
+        None => Ok(()),
+    }
+}
+
+/// A run that has ended. One that diverged in a search has only the reason.
+pub(crate) type Finished = (Recipe, Result<History, String>);
+
+impl Job<'_> {
+    /// Gives the example that it showed.
+    fn announce(&self, recipe: &Recipe) -> String {
+        let Estimate { bytes, trained_values, all_values, .. } = self.estimate;
+        let example = estimate::example(&*self.objective, &self.source.codec.tokenizer);
+        let census = self.objective.census();
+        tracing::info!("{example}\n");
+        match census.too_long + census.empty + census.shared {
+            0 => tracing::info!("{}", census.describe()),
+            _ => tracing::warn!("{}", census.describe()),
+        }
+        self.objective.notes().iter().for_each(|note| tracing::info!("{note}"));
+        tracing::info!(
+            "Training {trained_values} of {all_values} weights ({}) for {} steps of {} examples: {}.",
+            self.scope.describe(&self.source),
+            self.steps,
+            self.settings.batch().min(census.training),
+            recipe.describe()
+        );
+        tracing::info!("Estimated memory: {}", bytes_text(bytes));
+        example
+    }
+
+    /// Reads the general text, which also times the model. With the `runs` that are left, says how long they will take.
+    fn read_start(&self, learner: &mut Learner, runs: Option<usize>) -> Result<(Vec<crate::Reading>, f64)> {
+        let (sequences, held_out) = (Vec::from_iter(&self.drift), self.objective.census().held_out);
+        let started = Instant::now();
+        let readings = learner.read(&sequences).map_err(|error| match error {
+            Error::NotFinite(what) => {
+                Error::Invalid(format!("before any training, {what} is NaN or infinite; the model is damaged"))
+            }
+            other => other,
+        })?;
+        let row_seconds =
+            started.elapsed().as_secs_f64() / sequences.iter().map(|own| own.tokens.len()).sum::<usize>() as f64;
+        let validations = self.steps / self.settings.validate_every(self.steps, held_out) + 2;
+        let seconds = runs.unwrap_or(0) as f64 * self.estimate.seconds(self.steps, validations * held_out, row_seconds);
+        runs.into_iter().for_each(|_| tracing::info!("Estimated time: {}", duration_text(seconds)));
+        Ok((readings, seconds))
+    }
+
+    fn train(&self, recipe: Recipe, number: usize, work: &WorkFolder, says_time: bool) -> Result<(History, Values)> {
+        let (model, blueprint) =
+            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+        let mut pupil = Pupil { learner: blueprint.load(&model, self.resources.device)?, reference: None };
+        let start = self.read_start(&mut pupil.learner, says_time.then(|| self.runs - number))?.0;
+        self.objective.begin(&mut pupil)?;
+        let (settings, objective, progress) = (self.settings, &*self.objective, self.resources.progress);
+        let mut history =
+            Trial { settings, objective, recipe, work, name: format!("state-{number}"), progress }.run(&mut pupil)?;
+        pupil.learner.blueprint.temperature = 1.0;
+        history.before.push(drift::figure(&start, &start));
+        history.after.push(drift::figure(&pupil.learner.read(&Vec::from_iter(&self.drift))?, &start));
+        Ok((history, pupil.learner.parts(Part::Value).collect::<Result<_>>()?))
+    }
+
+    /// Tries each recipe, and then the best with further seeds. The result is the best one's, with the first seed.
+    fn run(&self, mut recipes: Vec<Recipe>, work: &WorkFolder) -> Result<(Report, std::path::PathBuf)> {
+        let (tried, mut finished, mut values, mut says_time) = (recipes.len(), Vec::<Finished>::new(), None, true);
+        for number in 0..self.runs {
+            if number == tried {
+                let best = finished[report::winner(&finished)?].0;
+                recipes.extend(
+                    (1..self.settings.seeds as u64).map(|more| Recipe { seed: best.seed.wrapping_add(more), ..best }),
+                );
+            }
+            let (recipe, name) = (recipes[number], format!("run-{number}"));
+            if let Some(saved) = work.load(&name).and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+                finished.push((recipe, saved));
+                continue;
+            }
+            if self.runs > 1 {
+                tracing::info!("Run {} of {}: {}", number + 1, self.runs, recipe.describe());
+            }
+            let (result, own) = match self.train(recipe, number, work, std::mem::take(&mut says_time)) {
+                Err(Error::NotFinite(what)) if number < tried && tried > 1 => {
+                    (Err(format!("{what} became NaN or infinite")), Vec::new())
+                }
+                other => other.map(|(history, values)| (Ok(history), values))?,
+            };
+            let earlier = report::winner(&finished).ok();
+            finished.push((recipe, result));
+            let is_best = number < tried && report::winner(&finished).is_ok_and(|best| best == number);
+            if self.runs > 1 {
+                is_best
+                    .then(|| trial::save(work, &format!("values-{number}"), &(), own.into_iter().map(Ok)))
+                    .transpose()?;
+                work.save(&name, &serde_json::to_vec(&finished[number].1).expect("plain data"))?;
+                earlier.filter(|_| is_best).into_iter().for_each(|earlier| work.forget(&format!("values-{earlier}")));
+                work.forget(&format!("state-{number}"));
+            } else {
+                values = Some(own);
+            }
+        }
+        let (best, draft) = (report::winner(&finished[..tried])?, work.path().join("draft"));
+        self.write(finished[best].0, values, (work, &format!("values-{best}")), &draft)?;
+        Ok((report::of_tuning(self, &finished, tried, best, Output::weights_in(&draft)?), draft))
+    }
+
+    /// Without `values`, they are in this piece of the work.
+    fn write(
+        &self,
+        recipe: Recipe,
+        values: Option<Values>,
+        (work, piece): (&WorkFolder, &str),
+        draft: &Path,
+    ) -> Result<()> {
+        let (mut model, blueprint) =
+            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+        let lens = blueprint.trained().map(|(_, weight)| weight.shape.values()).collect();
+        let values = values.or_else(|| Some(trial::load::<()>(work, piece, lens)?.1.collect()));
+        blueprint.store(
+            values.ok_or_else(|| hone_io::Error::content(work.path(), "this folder is damaged; delete it"))?,
+            &mut model,
+        );
+        if self.scope.writes_adapter {
+            model.write_adapter(draft)?;
+            return Ok(hone_models::Adapter::open(draft, &hone_models::Hub::from_env(), &hone_io::Quiet).map(drop)?);
+        }
+        model.merged(|_| if self.scope.as_bf16 { Format::Bf16 } else { Format::F32 })?.write_folder(draft)?;
+        Ok(Checkpoint::open_path(draft).map(drop)?)
+    }
+}

@@ -1,0 +1,258 @@
+//! A model on a device that can read sequences, take their loss's gradient, and move its weights by it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use hone_engine::{LoadOptions, Model};
+use hone_graph::{
+    AdamW, Backward, Device, Format, Graph, Keeping, Op, Pack, Part, Projection, Results, Shape, Space, Tape, Weight,
+    WeightId, WeightInfo,
+};
+use hone_models::Checkpoint;
+
+use crate::losses::Loss;
+use crate::{Error, Packing, Reading, Result, Sequence};
+
+/// Products gain nothing from more rows than this, and lose much with fewer than that.
+const PACK_TOKENS: (usize, usize) = (128, 1024);
+const ACTIVATION_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outputs {
+    Logprobs,
+    /// With a new head that estimates the return at each scored position.
+    LogprobsAndReturns,
+    /// A vector or logits for each sequence.
+    Pooled,
+}
+
+/// All that is known of a learner before a weight is read.
+#[derive(Clone)]
+pub struct Blueprint {
+    /// The model's, with trained weights in the format that they are stored in.
+    graph: Graph,
+    /// How many of its weights are the model's own.
+    own_weights: usize,
+    outputs: Outputs,
+    pub(crate) backward: Backward,
+    pub packing: Packing,
+    pub keeping: Keeping,
+    /// What logits are divided by.
+    pub temperature: f32,
+}
+
+impl Blueprint {
+    /// A model with an adapter trains that and any classifier's head, and one without trains all its weights.
+    pub fn new(model: &Checkpoint, outputs: Outputs, as_bf16: bool, activation_bytes: Option<u64>) -> Result<Self> {
+        let (mut graph, adapter) = (model.graph.clone(), HashSet::<String>::from_iter(model.adapter_weights()));
+        let learns = |name: &String| adapter.is_empty() || adapter.contains(name) || name.starts_with("cls.");
+        let mut is_trained: Vec<_> = graph.weights.iter().map(|weight| learns(&weight.name)).collect();
+        for (weight, _) in graph.weights.iter_mut().zip(&is_trained).filter(|(_, is_trained)| **is_trained) {
+            let is_large = !matches!(weight.shape, Shape::Vector(_) | Shape::Small { .. });
+            weight.format = if as_bf16 && is_large { Format::Bf16 } else { Format::F32 };
+        }
+        let (served, own_weights) = (graph.clone(), graph.weights.len());
+        if outputs == Outputs::LogprobsAndReturns {
+            let input = graph.head()?.input;
+            let shapes =
+                [("weight", Shape::Matrix { rows: 1, columns: graph.value(input).width }), ("bias", Shape::Vector(1))];
+            let [weight, bias] = shapes.map(|(part, shape)| {
+                graph.add_weight(WeightInfo { name: format!("value.{part}"), format: Format::F32, shape })
+            });
+            graph.add_output(input, Projection { weight, bias: Some(bias) });
+            is_trained.extend([true; 2]);
+        }
+        let pooled = graph.nodes.iter().find(|node| matches!(node.op, Op::Pool(_))).map(|node| node.outputs[0]);
+        graph.outputs.extend(pooled);
+        let backward = Backward::new(graph, is_trained, outputs != Outputs::Pooled)?;
+        let bytes = activation_bytes.unwrap_or(ACTIVATION_BYTES);
+        let tokens = (bytes / backward.bytes_per_token(as_bf16)[0].max(1)) as usize;
+        // Once every block is run again, a pack's size no longer decides what is kept.
+        let tokens = if bytes == 0 { PACK_TOKENS.1 / 2 } else { tokens.clamp(PACK_TOKENS.0, PACK_TOKENS.1) };
+        let packing = Packing { tokens, units: usize::MAX, shares_prefixes: backward.shares_prefixes() };
+        Ok(Self {
+            graph: served,
+            own_weights,
+            outputs,
+            backward,
+            packing,
+            keeping: Keeping { bytes, as_bf16 },
+            temperature: 1.0,
+        })
+    }
+
+    pub fn trained(&self) -> impl Iterator<Item = (WeightId, &WeightInfo)> {
+        let weights = self.backward.graph.weights.iter().enumerate();
+        weights.filter(|(index, _)| self.backward.is_trained[*index]).map(|(index, weight)| (WeightId(index), weight))
+    }
+
+    /// Gives a model the trained `values`, but for those of a head that only training has.
+    pub fn store(&self, values: Vec<Vec<f32>>, model: &mut Checkpoint) {
+        self.trained()
+            .zip(values)
+            .for_each(|((_, weight), values)| model.set_values(&weight.name, weight.format, values));
+    }
+
+    pub fn load(self, model: &Checkpoint, device: &Arc<dyn Device>) -> Result<Learner> {
+        let load = |(weight, &is_trained): (&WeightInfo, &bool)| {
+            (!is_trained).then(|| Model::load_weight(&**device, &model.tensors, weight)).transpose()
+        };
+        let frozen = self
+            .backward
+            .graph
+            .weights
+            .iter()
+            .zip(&self.backward.is_trained)
+            .map(load)
+            .collect::<Result<Vec<_>, _>>()?;
+        let mut tape = device.tape(self.backward.clone(), frozen.clone())?;
+        for (id, weight) in self.trained().filter(|(id, _)| id.0 < self.own_weights) {
+            tape.write(id, Part::Value, model.tensors.floats(&weight.name)?)?;
+        }
+        Ok(Learner { blueprint: self, device: Arc::clone(device), tape, frozen, updates: 0 })
+    }
+}
+
+pub struct Learner {
+    pub blueprint: Blueprint,
+    device: Arc<dyn Device>,
+    tape: Box<dyn Tape>,
+    frozen: Vec<Option<Weight>>,
+    /// The optimizer's steps so far.
+    pub(crate) updates: u64,
+}
+
+impl Learner {
+    fn present_weights(&self) -> Result<Vec<Weight>> {
+        let present = |(index, weight): (usize, &WeightInfo)| match &self.frozen[index] {
+            Some(frozen) => Ok(frozen.clone()),
+            None => {
+                let values = self.tape.read(WeightId(index), Part::Value)?;
+                Ok(self.device.weight(weight, &weight.format.encode(&values).expect("floats have an encoder"))?)
+            }
+        };
+        self.blueprint.backward.graph.weights.iter().enumerate().map(present).collect()
+    }
+
+    /// One that stays as this one is now. They share the frozen weights.
+    pub fn frozen_copy(&self) -> Result<Self> {
+        let (mut blueprint, frozen) =
+            (self.blueprint.clone(), Vec::from_iter(self.present_weights()?.into_iter().map(Some)));
+        blueprint.backward.is_trained.fill(false);
+        let tape = self.device.tape(blueprint.backward.clone(), frozen.clone())?;
+        Ok(Self { blueprint, device: Arc::clone(&self.device), tape, frozen, updates: 0 })
+    }
+
+    /// The model as it is now, for the engine.
+    pub(crate) fn for_engine(&self) -> Result<Model> {
+        let mut weights = self.present_weights()?;
+        weights.truncate(self.blueprint.own_weights);
+        Ok(Model::from_weights(self.blueprint.graph.clone(), &self.device, LoadOptions::default(), weights)?)
+    }
+
+    fn forward(&mut self, sequences: &[&Sequence], keeping: Option<Keeping>) -> Result<(Pack, Vec<Reading>)> {
+        let pack = self.blueprint.packing.pack(sequences, self.blueprint.temperature);
+        let Results { logprobs, outputs } = self.tape.forward(&pack, keeping)?;
+        if !outputs.iter().chain([&logprobs]).flatten().all(|value| value.is_finite()) {
+            return Err(self.blame(&pack)?);
+        }
+        let graph = &self.blueprint.backward.graph;
+        let (mut logprobs, mut outputs): (_, Vec<_>) =
+            (&logprobs[..], outputs.iter().map(Vec::as_slice).zip(&graph.outputs).collect());
+        let take = |all: &mut &[f32], len: usize| all.split_off(..len).expect("there is a result for each").to_vec();
+        let read = |sequence: &&Sequence| {
+            let mut parts = outputs.iter_mut().map(|(all, id)| {
+                let value = graph.value(**id);
+                take(all, value.width * if value.space == Space::Sequences { 1 } else { sequence.scored.len() })
+            });
+            let (values, pooled) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+            let scored = if self.blueprint.outputs == Outputs::Pooled { 0 } else { sequence.scored.len() };
+            Reading { logprobs: take(&mut logprobs, scored), values, pooled }
+        };
+        Ok((pack, sequences.iter().map(read).collect()))
+    }
+
+    /// Names the first op that went wrong.
+    fn blame(&mut self, pack: &Pack) -> Result<Error> {
+        let graph = &self.blueprint.backward.graph;
+        let name = self.tape.first_not_finite(pack)?.map(|index| &graph.nodes[index]).map(|node| {
+            match node.op.weights().last() {
+                Some(&weight) => format!("the result of {}", graph.weight(weight).name),
+                None => format!("the result of {} in {}", node.op.name(), node.stage),
+            }
+        });
+        Ok(Error::NotFinite(name.unwrap_or("the result of the output head".into())))
+    }
+
+    fn backward(&mut self, pack: &Pack, gradients: &[Reading]) -> Result<()> {
+        let joined = |part: fn(&Reading) -> &Vec<f32>| gradients.iter().flat_map(part).copied().collect::<Vec<_>>();
+        let outputs = Vec::from_iter((self.blueprint.outputs != Outputs::Logprobs).then(|| joined(|own| &own.values)));
+        Ok(self.tape.backward(pack, &Results { logprobs: joined(|own| &own.logprobs), outputs })?)
+    }
+
+    pub fn read(&mut self, sequences: &[&Sequence]) -> Result<Vec<Reading>> {
+        let packs = self.blueprint.packing.divide(sequences, 1).into_iter();
+        Ok(packs.map(|pack| Ok(self.forward(&sequences[pack], None)?.1)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Adds the gradient of a loss that is a sum over groups of `group` sequences, and gives that loss. `loss` gets
+    /// each group's number and readings.
+    pub fn learn(
+        &mut self,
+        sequences: &[&Sequence],
+        group: usize,
+        loss: &mut dyn FnMut(usize, &[Reading]) -> Loss,
+    ) -> Result<f64> {
+        let (packing, keeping, mut total) = (self.blueprint.packing, self.blueprint.keeping, 0.0);
+        if group > 2 && packing.divide(sequences, 1).len() > 1 {
+            // A group that fills several packs is read twice: first for the loss, and then to pass its gradient back.
+            let losses = self
+                .read(sequences)?
+                .chunks(group)
+                .enumerate()
+                .map(|(index, own)| loss(index, own))
+                .collect::<Vec<_>>();
+            let (parts, gradients): (Vec<f64>, Vec<_>) = losses.into_iter().unzip();
+            let gradients = gradients.concat();
+            self.learn(sequences, 1, &mut |index, _| (0.0, vec![gradients[index].clone()]))?;
+            return Ok(parts.iter().sum());
+        }
+        for range in packing.divide(sequences, group) {
+            let (pack, readings) = self.forward(&sequences[range.clone()], Some(keeping))?;
+            let mut gradients = Vec::new();
+            for (index, own) in (range.start / group..).zip(readings.chunks(group)) {
+                let (part, own) = loss(index, own);
+                total += part;
+                gradients.extend(own);
+            }
+            self.backward(&pack, &gradients)?;
+        }
+        Ok(total)
+    }
+
+    /// One step of AdamW, after scaling the gradient down to `max_norm` unless that is zero. Gives its norm before that.
+    pub fn update(&mut self, rate: f32, weight_decay: f32, max_norm: f32) -> Result<f64> {
+        let mut squares = 0.0;
+        for (id, weight) in self.blueprint.trained() {
+            let square = Some(self.tape.gradient_square(id)?).filter(|square| square.is_finite());
+            squares += square.ok_or_else(|| Error::NotFinite(format!("the gradient of {}", weight.name)))?;
+        }
+        let clipping = if max_norm > 0.0 { (max_norm / (squares.sqrt() as f32 + 1e-6)).min(1.0) } else { 1.0 };
+        self.updates += 1;
+        for (id, weight) in self.blueprint.trained() {
+            // Gains and biases are not meant to be small.
+            let weight_decay = if let Shape::Vector(_) = weight.shape { 0.0 } else { weight_decay };
+            self.tape.step(id, AdamW { rate, weight_decay, clipping, number: self.updates })?;
+        }
+        Ok(squares.sqrt())
+    }
+
+    /// That part of each trained weight.
+    pub fn parts(&self, part: Part) -> impl Iterator<Item = Result<Vec<f32>>> {
+        self.blueprint.trained().map(move |(id, _)| Ok(self.tape.read(id, part)?))
+    }
+
+    pub(crate) fn set_parts(&mut self, part: Part, values: impl IntoIterator<Item = Vec<f32>>) -> Result<()> {
+        Ok(self.blueprint.trained().zip(values).try_for_each(|((id, _), values)| self.tape.write(id, part, values))?)
+    }
+}

@@ -1,0 +1,194 @@
+//! What the methods differ in. Each function gives a group's part of a step's loss, and the gradient of that.
+
+use crate::Reading;
+
+/// With a gradient for each of the group's sequences.
+pub type Loss = (f64, Vec<Reading>);
+
+/// PPO's usual settings: how far later rewards are trusted over estimates, the weight of the estimates' own loss, and how
+/// far they may move on one set of replies.
+const TRACE: f32 = 0.95;
+const VALUE_WEIGHT: f32 = 0.1;
+const VALUE_CLIP: f32 = 0.2;
+
+pub(crate) fn sum(values: &[f32]) -> f64 {
+    values.iter().copied().map(f64::from).sum()
+}
+
+fn by_logprobs(logprobs: Vec<f32>) -> Reading {
+    Reading { logprobs, ..Reading::default() }
+}
+
+fn by_values(values: Vec<f32>) -> Reading {
+    Reading { values, ..Reading::default() }
+}
+
+/// `−ln sigmoid(x)`, and its slope.
+fn surprise(x: f64) -> (f64, f64) {
+    ((-x).max(0.0) + (-x.abs()).exp().ln_1p(), -1.0 / (1.0 + x.exp()))
+}
+
+/// The surprise of `right` under a softmax, and its slope by each score.
+fn cross_entropy(scores: &[f64], right: usize) -> (f64, Vec<f64>) {
+    let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+    let total = largest + scores.iter().map(|score| (score - largest).exp()).sum::<f64>().ln();
+    (
+        total - scores[right],
+        scores.iter().enumerate().map(|(at, score)| (score - total).exp() - f64::from(at == right)).collect(),
+    )
+}
+
+/// `tokens` counts all that the step scores, so a long reply weighs more than a short one however they are packed.
+pub fn likelihood(reading: &Reading, tokens: usize) -> Loss {
+    (-sum(&reading.logprobs) / tokens as f64, vec![by_logprobs(vec![-1.0 / tokens as f32; reading.logprobs.len()])])
+}
+
+/// How much more the chosen reply has gained on its `reference` log-probability than the rejected one.
+pub fn margin(pair: &[Reading], reference: [f64; 2]) -> f64 {
+    (sum(&pair[0].logprobs) - reference[0]) - (sum(&pair[1].logprobs) - reference[1])
+}
+
+pub fn dpo(pair: &[Reading], reference: [f64; 2], beta: f32, pairs: usize) -> Loss {
+    let (loss, slope) = surprise(f64::from(beta) * margin(pair, reference));
+    let each = slope as f32 * beta / pairs as f32;
+    (
+        loss / pairs as f64,
+        pair.iter().zip([each, -each]).map(|(own, each)| by_logprobs(vec![each; own.logprobs.len()])).collect(),
+    )
+}
+
+/// Bradley and Terry's, on a score for the chosen reply and one for the rejected.
+pub fn ranking(pair: &[Reading], pairs: usize) -> Loss {
+    let (loss, slope) = surprise(f64::from(pair[0].values[0] - pair[1].values[0]));
+    (loss / pairs as f64, [1.0, -1.0].map(|sign| by_values(vec![sign * slope as f32 / pairs as f32])).into())
+}
+
+pub fn one_label(reading: &Reading, label: usize, rows: usize) -> Loss {
+    let (loss, slopes) = cross_entropy(&Vec::from_iter(reading.values.iter().copied().map(f64::from)), label);
+    (loss / rows as f64, vec![by_values(slopes.iter().map(|slope| (slope / rows as f64) as f32).collect())])
+}
+
+/// Each label is a decision of its own.
+pub fn several_labels(reading: &Reading, labels: &[usize], rows: usize) -> Loss {
+    let decisions = (rows * reading.values.len()) as f64;
+    let decide = |(label, &logit): (usize, &f32)| {
+        let sign = if labels.contains(&label) { 1.0 } else { -1.0 };
+        let (loss, slope) = surprise(sign * f64::from(logit));
+        (loss / decisions, (sign * slope / decisions) as f32)
+    };
+    let (losses, slopes): (Vec<_>, _) = reading.values.iter().enumerate().map(decide).unzip();
+    (losses.iter().sum(), vec![by_values(slopes)])
+}
+
+/// The readings are of `anchors` texts, then of a positive for each, then of any negatives. Each anchor is to find its
+/// own positive among all but the anchors, by their cosines over `temperature`. Others of its class are left out.
+pub fn contrast(readings: &[Reading], anchors: usize, classes: &[usize], temperature: f32) -> Loss {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let lengths: Vec<_> = readings.iter().map(|own| dot(&own.values, &own.values).sqrt().max(1e-12)).collect();
+    let units: Vec<Vec<_>> =
+        readings.iter().zip(&lengths).map(|(own, len)| own.values.iter().map(|x| x / len).collect()).collect();
+    let (mut loss, mut gradients) = (0.0, vec![vec![0.0; units[0].len()]; units.len()]);
+    for anchor in 0..anchors {
+        let rivals = (anchors..units.len()).filter(|&other| classes[other] != classes[anchor]);
+        let candidates: Vec<_> = std::iter::once(anchors + anchor).chain(rivals).collect();
+        let scores: Vec<_> =
+            candidates.iter().map(|&other| f64::from(dot(&units[anchor], &units[other]) / temperature)).collect();
+        let (own, slopes) = cross_entropy(&scores, 0);
+        loss += own / anchors as f64;
+        for (other, slope) in candidates.into_iter().zip(slopes) {
+            let slope = slope as f32 / temperature / anchors as f32;
+            for (moved, along) in [(anchor, other), (other, anchor)] {
+                gradients[moved].iter_mut().zip(&units[along]).for_each(|(sum, x)| *sum += slope * x);
+            }
+        }
+    }
+    let unscaled = |((gradient, unit), len): ((Vec<f32>, Vec<f32>), f32)| {
+        let along = dot(&gradient, &unit);
+        by_values(gradient.iter().zip(&unit).map(|(slope, x)| (slope - along * x) / len).collect())
+    };
+    (loss, gradients.into_iter().zip(units).zip(lengths).map(unscaled).collect())
+}
+
+/// The mean, and the deviation as estimated from a sample.
+pub(crate) fn spread(values: impl Iterator<Item = f64> + Clone) -> (f64, f64) {
+    let count = values.clone().count() as f64;
+    let mean = values.clone().sum::<f64>() / count;
+    (mean, (values.map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0)).sqrt())
+}
+
+/// How much better each reply to one prompt is than the others. Equal rewards give exactly none.
+pub fn group_advantages(rewards: &[f64]) -> Vec<f32> {
+    let (mean, deviation) = spread(rewards.iter().map(|reward| reward - rewards[0]));
+    rewards.iter().map(|reward| ((reward - rewards[0] - mean) / (deviation + 1e-4)) as f32).collect()
+}
+
+/// A reply as it was when it was sampled.
+#[derive(Clone, Debug, Default)]
+pub struct Rollout {
+    /// Empty if it is being read for the first time, and so is as it was.
+    pub logprobs: Vec<f32>,
+    /// Under the model that training started from. Empty if staying near that has no weight.
+    pub reference: Vec<f32>,
+    pub advantages: Vec<f32>,
+    /// For PPO: the estimated returns, and their targets.
+    pub estimates: Vec<f32>,
+    pub returns: Vec<f32>,
+}
+
+impl Rollout {
+    /// The clipped objective of one token, negated, and its slope.
+    fn clipped(&self, at: usize, logprob: f32, clip: f32) -> (f32, f32) {
+        let (ratio, advantage) = (self.logprobs.get(at).map_or(1.0, |old| (logprob - old).exp()), self.advantages[at]);
+        let (free, held) = (-ratio * advantage, -ratio.clamp(1.0 - clip, 1.0 + clip) * advantage);
+        if free >= held { (free, free) } else { (held, 0.0) }
+    }
+}
+
+/// `tokens` counts those of all the step's replies.
+pub fn grpo(reading: &Reading, rollout: &Rollout, clip: f32, kl: f32, tokens: usize) -> Loss {
+    let token = |(at, &logprob): (usize, &f32)| {
+        let ((loss, slope), gap) =
+            (rollout.clipped(at, logprob, clip), rollout.reference.get(at).map_or(0.0, |start| start - logprob));
+        (loss + kl * (gap.exp_m1() - gap), (slope - kl * gap.exp_m1()) / tokens as f32)
+    };
+    let (losses, slopes): (Vec<_>, _) = reading.logprobs.iter().enumerate().map(token).unzip();
+    (sum(&losses) / tokens as f64, vec![by_logprobs(slopes)])
+}
+
+/// Fills in generalized advantages, whitened over all the replies, and returns. Each token pays `kl` for how much
+/// likelier it has become, and the last gets its reply's reward.
+pub fn estimate_advantages(rollouts: &mut [Rollout], rewards: &[f64], kl: f32) {
+    for (rollout, &reward) in rollouts.iter_mut().zip(rewards) {
+        let (mut later, mut advantage) = (reward as f32, 0.0);
+        for (at, &estimate) in rollout.estimates.iter().enumerate().rev() {
+            let cost = rollout.reference.get(at).map_or(0.0, |start| kl * (rollout.logprobs[at] - start));
+            advantage = later - cost - estimate + TRACE * advantage;
+            rollout.advantages.push(advantage);
+            later = estimate;
+        }
+        rollout.advantages.reverse();
+        rollout.returns = rollout
+            .advantages
+            .iter()
+            .zip(&rollout.estimates)
+            .map(|(advantage, estimate)| advantage + estimate)
+            .collect();
+    }
+    let (mean, deviation) = spread(rollouts.iter().flat_map(|rollout| &rollout.advantages).copied().map(f64::from));
+    for advantage in rollouts.iter_mut().flat_map(|rollout| &mut rollout.advantages) {
+        *advantage = ((f64::from(*advantage) - mean) / (deviation * deviation + 1e-8).sqrt()) as f32;
+    }
+}
+
+pub fn ppo(reading: &Reading, rollout: &Rollout, clip: f32, tokens: usize) -> Loss {
+    let (mut total, mut gradient) = (0.0, Reading::default());
+    for (at, (&logprob, &estimate)) in reading.logprobs.iter().zip(&reading.values).enumerate() {
+        let ((loss, slope), old) = (rollout.clipped(at, logprob, clip), rollout.estimates[at]);
+        let [free, held] =
+            [estimate, estimate.clamp(old - VALUE_CLIP, old + VALUE_CLIP)].map(|value| value - rollout.returns[at]);
+        total += f64::from(loss + VALUE_WEIGHT * free.abs().max(held.abs()).powi(2) / 2.0);
+        gradient.logprobs.push(slope / tokens as f32);
+        gradient.values.push(if free.abs() >= held.abs() { VALUE_WEIGHT * free / tokens as f32 } else { 0.0 });
+    }
+    (total / tokens as f64, vec![gradient])
+}

@@ -1,0 +1,99 @@
+//! A folder that appears whole, with its report, or not at all.
+
+use std::path::{Path, PathBuf};
+
+use hone_io::{IoContext, WorkFolder, write_atomically};
+use hone_report::{FileRecord, Report};
+
+use crate::{Error, Result};
+
+const REPORTS: [&str; 2] = ["report.json", "report.html"];
+const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "model.safetensors"];
+/// The setting in a report that lists what was written with it.
+const WRITTEN: &str = "files";
+
+pub(crate) struct Output(PathBuf);
+
+fn entries(folder: &Path) -> Vec<String> {
+    let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = all.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+impl Output {
+    pub(crate) fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
+        let whole = path.canonicalize().or_else(|_| std::path::absolute(path)).doing("write", path)?;
+        let refuse = |problem: &str| Err(hone_io::Error::content(path, problem).into());
+        match whole.components().collect::<PathBuf>() {
+            whole if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&whole))) => {
+                refuse("this holds an input, and inputs are never overwritten; choose another output")
+            }
+            whole if whole.exists() && !whole.is_dir() => refuse("this is a file, and the output is a folder"),
+            whole => Ok(Self(whole)),
+        }
+    }
+
+    /// For a single file, which needs only a place to work in.
+    pub(crate) fn beside(file: &Path) -> Self {
+        Self(std::path::absolute(file).unwrap_or(file.to_owned()))
+    }
+
+    /// The report of what is there, if its weights are intact.
+    pub(crate) fn earlier_report(&self) -> Option<Report> {
+        let report = Report::read(&self.0.join(REPORTS[0])).ok()?;
+        let weights = &report.provenance.output;
+        (WEIGHTS.contains(&&weights.name[..]) && FileRecord::of(&self.0.join(&weights.name)).ok()? == *weights)
+            .then_some(report)
+    }
+
+    /// Only an earlier result is ever replaced, and only when that is asked for.
+    pub(crate) fn check_free(&self, overwrites: bool) -> Result<()> {
+        let (present, report) = (entries(&self.0), Report::read(&self.0.join(REPORTS[0])).ok());
+        let listed = report.as_ref().and_then(|report| report.provenance.settings.get(WRITTEN)?.as_array());
+        let is_own = |name: &&String| {
+            listed.is_some_and(|listed| REPORTS.contains(&&name[..]) || listed.iter().any(|own| own == *name))
+        };
+        let problem = match present.iter().find(|name| !is_own(name)) {
+            Some(other) => {
+                format!("this folder has {other}, which hone did not write; choose a new or an empty folder")
+            }
+            None if present.is_empty() || overwrites => return Ok(()),
+            None => "this folder has an earlier result; pass --overwrite to replace it, or choose another".into(),
+        };
+        Err(Error::from(hone_io::Error::content(&self.0, problem)))
+    }
+
+    /// Makes the folders above it, and the one that its work is kept in.
+    pub(crate) fn open_work(&self, job: &str, bytes: u64) -> Result<WorkFolder> {
+        let parent = self.0.parent().unwrap_or(&self.0);
+        std::fs::create_dir_all(parent).doing("create", parent)?;
+        let work = WorkFolder::open(&self.0, &hone_io::Sha256::of(job.as_bytes()))?;
+        if work.replaced_other_job() {
+            tracing::warn!(
+                "starting again: the unfinished work in {} had other inputs or settings",
+                work.path().display()
+            );
+        }
+        hone_io::machine::require_disk_space(parent, bytes.saturating_sub(work.saved_bytes()))?;
+        Ok(work)
+    }
+
+    /// The record of the weights in a folder.
+    pub(crate) fn weights_in(draft: &Path) -> Result<FileRecord> {
+        Ok(FileRecord::of(&draft.join(WEIGHTS[usize::from(!draft.join(WEIGHTS[0]).exists())]))?)
+    }
+
+    /// Puts the report with what is in `draft`, and moves that into place.
+    pub(crate) fn publish(&self, draft: &Path, report: &mut Report, overwrites: bool) -> Result<()> {
+        report.provenance.settings.insert(WRITTEN.into(), entries(draft).into());
+        for (name, text) in REPORTS.into_iter().zip([report.to_json() + "\n", report.to_html()]) {
+            write_atomically(&draft.join(name), text.as_bytes())?;
+        }
+        self.check_free(overwrites)?;
+        if self.0.exists() {
+            std::fs::rename(&self.0, draft.with_extension("replaced")).doing("replace", &self.0)?;
+        }
+        Ok(std::fs::rename(draft, &self.0).doing("write", &self.0)?)
+    }
+}

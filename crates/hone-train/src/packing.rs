@@ -1,0 +1,122 @@
+//! Sequences, and how they are put side by side for a pass.
+
+use std::ops::Range;
+
+use hone_graph::{Course, Pack, Run, Segment};
+use hone_models::Marked;
+
+/// Tokens that are read from an empty context.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sequence {
+    pub tokens: Vec<u32>,
+    /// For each token, which text of a pair it belongs to. It may be empty.
+    pub types: Vec<u32>,
+    /// How many of the first tokens are for an encoder.
+    pub source_len: usize,
+    /// Positions, each with the token that is to be predicted there. So no token is left out for its id.
+    pub scored: Vec<(u32, u32)>,
+}
+
+/// What the model makes of a sequence, or the loss's gradient by each of those numbers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub logprobs: Vec<f32>,
+    /// A vector, a logit for each label, or an estimated return for each scored position.
+    pub values: Vec<f32>,
+    /// The vector that a classifier's head reads. It has no gradient.
+    pub pooled: Vec<f32>,
+}
+
+impl Sequence {
+    /// A prompt, whose reply is to be predicted. `reply_start` is an encoder-decoder's.
+    pub fn replying(prompt: &[u32], reply: &[u32], reply_start: Option<u32>) -> Self {
+        let tokens: Vec<_> = prompt.iter().copied().chain(reply_start).collect();
+        let mut sequence = Self { tokens, source_len: reply_start.map_or(0, |_| prompt.len()), ..Self::default() };
+        sequence.extend(reply);
+        sequence
+    }
+
+    /// Adds tokens that are to be predicted.
+    pub(crate) fn extend(&mut self, reply: &[u32]) {
+        self.scored.extend((self.tokens.len() as u32 - 1..).zip(reply.iter().copied()));
+        self.tokens.extend(reply);
+    }
+}
+
+impl From<Marked> for Sequence {
+    fn from(text: Marked) -> Self {
+        Self { tokens: text.ids, types: text.types, ..Self::default() }
+    }
+}
+
+/// What one pass may hold. None of it changes a result, beyond rounding.
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    pub tokens: usize,
+    pub units: usize,
+    /// Whether a start that sequences have in common is computed once.
+    pub shares_prefixes: bool,
+}
+
+impl Packing {
+    /// Where each position depends on its start alone, nothing after the last prediction is needed.
+    fn needed<'a>(&self, sequence: &'a Sequence) -> &'a [u32] {
+        let last = sequence.scored.last().filter(|_| self.shares_prefixes);
+        &sequence.tokens[..last.map_or(sequence.tokens.len(), |(position, _)| *position as usize + 1)]
+    }
+
+    /// The earlier sequence that starts most like this one, and for how long. One token is always left.
+    fn relative(&self, earlier: &[&Sequence], sequence: &Sequence) -> (usize, usize) {
+        let tokens = self.needed(sequence);
+        let shared = |other: &Sequence| {
+            tokens[..tokens.len() - 1].iter().zip(self.needed(other)).take_while(|(a, b)| a == b).count()
+        };
+        let relatives = earlier.iter().enumerate().take_while(|_| self.shares_prefixes);
+        relatives.map(|(index, other)| (index, shared(other))).max_by_key(|(_, len)| *len).unwrap_or_default()
+    }
+
+    /// The rows that sequences take, after `first` others in the same pack.
+    pub(crate) fn rows(&self, sequences: &[&Sequence], first: usize) -> usize {
+        let own = |at: usize| self.needed(sequences[at]).len() - self.relative(&sequences[..at], sequences[at]).1;
+        (first..sequences.len()).map(own).sum()
+    }
+
+    /// Cuts sequences into packs, only ever between units of `unit` sequences.
+    pub(crate) fn divide(&self, sequences: &[&Sequence], unit: usize) -> Vec<Range<usize>> {
+        let (mut packs, mut rows) = (Vec::<Range<usize>>::new(), 0);
+        for first in (0..sequences.len()).step_by(unit) {
+            let more = |pack: &Range<usize>| self.rows(&sequences[pack.start..first + unit], pack.len());
+            match packs.last_mut().filter(|pack| pack.len() / unit < self.units && rows + more(pack) <= self.tokens) {
+                Some(pack) => (rows, pack.end) = (rows + more(pack), first + unit),
+                None => {
+                    rows = more(&(first..first));
+                    packs.push(first..first + unit);
+                }
+            }
+        }
+        packs
+    }
+
+    pub(crate) fn pack(&self, sequences: &[&Sequence], temperature: f32) -> Pack {
+        let (mut pack, mut all_rows) = (Pack { temperature, ..Pack::default() }, Vec::<Vec<usize>>::new());
+        for (index, sequence) in sequences.iter().enumerate() {
+            let ((relative, start), source_len) = (self.relative(&sequences[..index], sequence), sequence.source_len);
+            let (tokens, first) = (&self.needed(sequence)[start..], pack.batch.tokens.len());
+            let segment = Segment { start, len: tokens.len(), pages: vec![index as u32], source_len };
+            let course =
+                Course { len: start + tokens.len(), saves: vec![(tokens.len(), index as u32)], ..Course::default() };
+            pack.batch.push_run(Run { tokens, segment, course, outputs: 0 });
+            pack.batch.types.extend(sequence.types.iter().skip(start).take(tokens.len()));
+            pack.batch.types.resize(pack.batch.tokens.len(), 0);
+            let history = all_rows.get(relative).map_or(Vec::new(), |rows| rows[..start].to_vec());
+            let rows: Vec<_> = history.iter().copied().chain(first..pack.batch.tokens.len()).collect();
+            pack.batch
+                .outputs
+                .extend(sequence.scored.iter().map(|&(position, _)| rows[position as usize - source_len]));
+            pack.targets.extend(sequence.scored.iter().map(|(_, target)| target));
+            pack.histories.push(history);
+            all_rows.push(rows);
+        }
+        pack
+    }
+}

@@ -1,0 +1,193 @@
+//! What the user asks for. Whatever is `None` gets a default that suits the method and the model.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hone_report::FileRecord;
+use serde::{Serialize, Serializer};
+
+use crate::Reward;
+
+/// Serialized, it is all that a result depends on beside the files' contents.
+#[derive(Clone, Debug, Serialize)]
+pub struct Settings {
+    #[serde(flatten)]
+    pub method: Method,
+    #[serde(flatten)]
+    pub data: Data,
+    #[serde(flatten)]
+    pub weights: Weights,
+    #[serde(flatten)]
+    pub schedule: Schedule,
+    /// How many settings to try.
+    pub sweep: Option<usize>,
+    pub seeds: usize,
+    #[serde(skip)]
+    pub seed: u64,
+    #[serde(skip)]
+    pub output: PathBuf,
+    #[serde(skip)]
+    pub overwrites: bool,
+    #[serde(skip)]
+    pub is_dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+pub enum Method {
+    Sft,
+    Dpo {
+        beta: f32,
+    },
+    Grpo(Policy),
+    Ppo(Policy),
+    Reward,
+    Embed {
+        label_field: Option<String>,
+        positive_field: Option<String>,
+        negative_field: Option<String>,
+        hard_negatives: Option<usize>,
+        temperature: f32,
+    },
+    Classify {
+        label_field: Option<String>,
+        multi_label: bool,
+        target_accuracy: f64,
+    },
+    Pretrain {
+        from_config: bool,
+        masked: Option<bool>,
+        mask_share: Option<f32>,
+    },
+}
+
+/// For methods that learn from their own replies.
+#[derive(Clone, Debug, Serialize)]
+pub struct Policy {
+    pub rewards: Vec<Reward>,
+    #[serde(skip)]
+    pub reward_timeout: Duration,
+    /// Replies to each prompt.
+    pub samples: usize,
+    pub temperature: f32,
+    pub max_tokens: usize,
+    /// The weight of staying near the start.
+    pub kl: f32,
+    pub clip: f32,
+    /// Optimizer steps on each set of replies.
+    pub updates: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Data {
+    #[serde(rename = "data", serialize_with = "name_alone")]
+    pub path: PathBuf,
+    #[serde(serialize_with = "optional_name")]
+    pub validation: Option<PathBuf>,
+    pub validation_share: Option<f64>,
+    #[serde(serialize_with = "optional_name")]
+    pub drift_text: Option<PathBuf>,
+    pub text_field: Option<String>,
+    /// Several are joined by blank lines.
+    pub prompt_fields: Vec<String>,
+    pub prompt_template: Option<String>,
+    pub response_field: Option<String>,
+    pub system: Option<String>,
+    /// Whether prompts are plain text even for a model with a chat template.
+    pub no_chat: bool,
+    pub max_length: Option<usize>,
+    pub skip_bad_rows: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Precision {
+    F32,
+    Bf16,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Weights {
+    pub full: bool,
+    pub rank: Option<usize>,
+    pub alpha: Option<f32>,
+    pub targets: Vec<String>,
+    pub precision: Option<Precision>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Decay {
+    #[default]
+    Cosine,
+    Linear,
+    Constant,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Schedule {
+    pub batch: Option<usize>,
+    pub steps: Option<usize>,
+    pub epochs: Option<f64>,
+    pub learning_rate: Option<f32>,
+    pub warmup_steps: Option<usize>,
+    pub decay: Decay,
+    pub weight_decay: Option<f32>,
+    /// Zero does not clip.
+    pub max_grad_norm: Option<f32>,
+    pub no_shuffle: bool,
+    pub validate_every: Option<usize>,
+    /// Zero never stops early, and keeps the last step.
+    pub patience: Option<usize>,
+    #[serde(skip)]
+    pub save_every: Option<usize>,
+    pub micro_batch: Option<usize>,
+    pub no_packing: bool,
+    /// Zero runs every block again.
+    pub activation_memory: Option<u64>,
+}
+
+pub(crate) fn name_alone<S: Serializer>(path: &std::path::Path, out: S) -> Result<S::Ok, S::Error> {
+    FileRecord::name_of(path).serialize(out)
+}
+
+fn optional_name<S: Serializer>(path: &Option<PathBuf>, out: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(FileRecord::name_of).serialize(out)
+}
+
+impl Method {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Sft => "sft",
+            Self::Dpo { .. } => "dpo",
+            Self::Grpo(_) => "grpo",
+            Self::Ppo(_) => "ppo",
+            Self::Reward => "reward",
+            Self::Embed { .. } => "embed",
+            Self::Classify { .. } => "classify",
+            Self::Pretrain { .. } => "pretrain",
+        }
+    }
+
+    /// Whether its result gives a vector or a score for a text, in place of tokens.
+    pub(crate) fn reads_whole_texts(&self) -> bool {
+        matches!(self, Self::Reward | Self::Embed { .. } | Self::Classify { .. })
+    }
+}
+
+impl Settings {
+    /// Examples in a step.
+    pub(crate) fn batch(&self) -> usize {
+        self.schedule.batch.unwrap_or(match self.method {
+            Method::Embed { .. } | Method::Classify { .. } => 32,
+            Method::Grpo(_) => 4,
+            Method::Ppo(_) => 16,
+            _ => 8,
+        })
+    }
+
+    pub(crate) fn steps(&self, examples: usize) -> usize {
+        let epochs = self.schedule.epochs.unwrap_or(if let Method::Classify { .. } = self.method { 5.0 } else { 1.0 });
+        self.schedule.steps.unwrap_or((epochs * examples.div_ceil(self.batch()) as f64).ceil() as usize)
+    }
+}
