@@ -239,6 +239,8 @@ impl Kernels {
         thread_local!(static SQUARES: Cell<Vec<Square>> = const { Cell::new(Vec::new()) });
         let (mut squares, width, all_steps) = (SQUARES.take(), right.shape()[1], left.depth.div_ceil(LANES));
         squares.resize(STRIPS * DEPTH / LANES, Default::default());
+        let mut edge = [[Line::default(); 2]; TILE];
+        let edge = edge.as_mut_ptr().cast();
         let most = all_steps.div_ceil(left.depth.div_ceil(DEPTH).max(1)).next_multiple_of(2).max(2);
         for first in (0..all_steps).step_by(most) {
             let (steps, adds) = (first..all_steps.min(first + most), writing == Writing::Add || first > 0);
@@ -247,7 +249,7 @@ impl Kernels {
                 let (parts, rows) = (&left.parts[tile * all_steps..][steps.clone()], left.rows - tile * TILE);
                 for (strip, squares) in strips.clone().zip(squares.chunks_exact(steps.len())) {
                     let (start, columns) = (tile * TILE * width + strip * BLOCK, width - strip * BLOCK);
-                    let corner = Corner { out, start, width, rows, columns, adds };
+                    let corner = Corner { out, edge, start, width, rows, columns, adds };
                     // SAFETY: the caller's promise.
                     unsafe { multiply(simd, parts, squares, corner, all_steps) };
                 }
@@ -261,6 +263,8 @@ impl Kernels {
 #[derive(Clone, Copy)]
 struct Corner<'a> {
     out: &'a SharedOutput<'a>,
+    /// Room for a tile of a strip that the output has only a part of.
+    edge: *mut f32,
     start: usize,
     width: usize,
     rows: usize,
@@ -293,7 +297,7 @@ unsafe fn multiply_part<S: Simd, const T: usize, const V: usize>(
     simd: S,
     parts: &[[Line; TILE]],
     squares: &[Square],
-    Corner { out, start, width, rows, columns, adds }: Corner<'_>,
+    Corner { out, edge, start, width, rows, columns, adds }: Corner<'_>,
     [row, half]: [usize; 2],
     next: usize,
 ) {
@@ -303,10 +307,10 @@ unsafe fn multiply_part<S: Simd, const T: usize, const V: usize>(
         let column = (half + v) * LANES;
         if row + t < rows { out.part(start + (row + t) * width + column, LANES.min(columns - column)) } else { &mut [] }
     };
-    let (is_whole, mut edge) = (row + T <= rows && (half + V) * LANES <= columns, [[[0.0; LANES]; V]; T]);
+    let is_whole = row + T <= rows && (half + V) * LANES <= columns;
     let (first, stride): (*mut f32, _) = match is_whole {
         true => (out.span(start + row * width + half * LANES, (T - 1) * width + V * LANES), width),
-        false => (edge.as_mut_ptr().cast(), V * LANES),
+        false => (edge, V * LANES),
     };
     // The sums pass through one kind of memory, so that they stay in registers.
     let place = |t: usize, v: usize| first.wrapping_add(t * stride + v * LANES).cast::<[f32; LANES]>();
@@ -332,7 +336,6 @@ unsafe fn multiply_part<S: Simd, const T: usize, const V: usize>(
                 simd.fence();
                 for v in 0..V {
                     lines[v] = simd.load(&square[step][half + v].0);
-                    simd.prefetch(std::ptr::from_ref(&square[step][half + v]).wrapping_add(LANES).cast());
                 }
                 for t in 0..T {
                     let value = simd.splat(part[row + t].0[step]);

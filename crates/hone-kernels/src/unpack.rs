@@ -17,6 +17,8 @@ impl Matrix {
             format if format.is_float() => with_float!(format, E => {
                 let columns = &self.panel::<[E; LANES]>(panel)[0][first..];
                 dispatch!(isa, |simd| for (out, column) in out.iter_mut().zip(columns) {
+                    // The next panel's turn comes soon, and its columns lie too far off for the CPU to guess.
+                    simd.prefetch(std::ptr::from_ref(column).wrapping_add(self.columns()).cast());
                     out.0 = simd.store(E::load(simd, column));
                 })
             }),

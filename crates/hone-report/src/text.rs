@@ -49,7 +49,10 @@ impl Metric {
         };
         let after = show(self.after);
         let decimals = after.split_once('.').map_or(0, |(_, fraction)| fraction.len());
-        let error = self.standard_error.map_or(String::new(), |error| format!(" ± {error:.decimals$}"));
+        let error = self.standard_error.map_or(String::new(), |error| match self.unit {
+            Unit::Share => format!(" ± {:.1}", 100.0 * error),
+            _ => format!(" ± {error:.decimals$}"),
+        });
         [self.label.clone(), self.before.map_or("–".into(), show), after + &error, change]
     }
 }

@@ -175,13 +175,17 @@ impl Learner {
     /// Names the first op that went wrong.
     fn blame(&mut self, pack: &Pack) -> Result<Error> {
         let graph = &self.blueprint.backward.graph;
-        let name = self.tape.first_not_finite(pack)?.map(|index| &graph.nodes[index]).map(|node| {
-            match node.op.weights().last() {
-                Some(&weight) => format!("the result of {}", graph.weight(weight).name),
-                None => format!("the result of {} in {}", node.op.name(), node.stage),
-            }
-        });
-        Ok(Error::NotFinite(name.unwrap_or("the result of the output head".into())))
+        let Some(index) = self.tape.first_not_finite(pack)? else {
+            return Ok(Error::NotFinite("the result of the output head".into()));
+        };
+        let last_weight =
+            graph.nodes[..=index].iter().rev().find_map(|node| node.op.weights().pop()).unwrap_or(WeightId(0));
+        let (op, name) = (&graph.nodes[index].op, &graph.weight(last_weight).name);
+        Ok(Error::NotFinite(format!(
+            "the {} {} {name}",
+            op.name(),
+            if op.weights().is_empty() { "after" } else { "with" }
+        )))
     }
 
     fn backward(&mut self, pack: &Pack, gradients: &[Reading]) -> Result<()> {

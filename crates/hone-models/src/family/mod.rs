@@ -175,7 +175,7 @@ impl Mapped {
             ["bias", _] => self.has_bias(name),
             ["weight", "attn_qkv"] => is_fused,
             ["weight", "ffn_gate"] => !is_fused,
-            ["weight", "attn_k" | "ffn_gate_inp"] => true,
+            ["weight", "attn_k" | "ffn_up" | "ffn_gate_inp"] => true,
             ["weight", "layer_output_scale"] => architecture == "gemma4",
             ["weight", "output"] => !self.is_tied,
             _ => self.required.iter().any(|required| required == name),
