@@ -451,3 +451,94 @@ fn the_pool_runs_each_task_once_from_any_caller_and_survives_a_panic() {
     let both = std::sync::Barrier::new(2);
     assert_eq!(pool.map([3, 4], |x| (both.wait(), x * x).1), [9, 16]);
 }
+
+fn training_product<'a>(
+    kernels: &Kernels,
+    left: View<'_>,
+    right: impl Into<Factor<'a>>,
+    start: &[f32],
+    writing: Writing,
+) -> Vec<f32> {
+    let (mut tiles, mut out) = (Tiles::default(), start.to_vec());
+    kernels.tile(left, &mut tiles);
+    kernels.product(&tiles, right, writing, &mut out);
+    out
+}
+
+#[test]
+fn training_products_match_plain_sums_whichever_way_their_operands_face() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(31));
+    for case in 0..40 {
+        let [rows, depth, width] =
+            [rng.usize(1..60), rng.usize(1..[40, 700][case % 2]), rng.usize(1..[300, 40][case % 2])];
+        let [a, b, start] = [rows * depth, depth * width, rows * width].map(|len| values(&mut rng, len));
+        let (turns, writing) = ([rng.bool(), rng.bool()], if rng.bool() { Writing::Add } else { Writing::Set });
+        let left = if turns[0] { View::new(&a, rows).turned() } else { View::new(&a, depth) };
+        let right = if turns[1] { View::new(&b, depth).turned() } else { View::new(&b, width) };
+        for (at, found) in
+            agreed(&setups, |kernels| training_product(kernels, left, right, &start, writing)).into_iter().enumerate()
+        {
+            let (i, j) = (at / width, at % width);
+            let term = |k| {
+                a[if turns[0] { k * rows + i } else { i * depth + k }]
+                    * b[if turns[1] { j * depth + k } else { k * width + j }]
+            };
+            let terms = (0..depth).map(term).chain((writing == Writing::Add).then_some(start[at])).map(f64::from);
+            assert!(
+                (f64::from(found) - terms.clone().sum::<f64>()).abs() <= 1e-5 * terms.map(f64::abs).sum::<f64>(),
+                "case {case}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_format_trains_as_the_floats_that_it_decodes_to() {
+    let (setups, mut rng) = (every_setup(), Rng::with_seed(32));
+    for format in Format::ALL {
+        let (rows, columns) = (37, if format.is_float() { 301 } else { 768 });
+        let bytes = stored(&mut rng, format, rows * columns);
+        for (depth, width) in [(columns, rows), (rows, columns)] {
+            let (x, start, decoded) = (values(&mut rng, 3 * depth), vec![f32::NAN; 3 * width], format.decode(&bytes));
+            let facing = |factor| if depth == columns { Factor::turned(factor) } else { factor };
+            let expected = training_product(
+                &setups[0],
+                View::new(&x, depth),
+                facing(View::new(&decoded, columns).into()),
+                &start,
+                Writing::Set,
+            );
+            let found = agreed(&setups, |kernels| {
+                let matrix = kernels.pack(format, rows, columns, &bytes);
+                training_product(
+                    kernels,
+                    View::new(&x, depth),
+                    Factor::Packed { matrix: &matrix, is_turned: depth == columns },
+                    &start,
+                    Writing::Set,
+                )
+            });
+            let largest = expected.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
+            assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-5 * largest), "{format}");
+        }
+    }
+}
+
+#[test]
+fn each_activation_passes_back_its_slope() {
+    use Activation::*;
+    let (setups, x) = (every_setup(), Vec::from_iter((-300..300).map(|step| step as f32 / 29.0 + 0.017)));
+    for kind in [Silu, Gelu, GeluTanh, Relu, Sigmoid, Tanh { limit: 3.0 }] {
+        let [above, below] = [0.01, -0.01].map(|step| {
+            let mut out = x.clone();
+            setups[0].activate(kind, &Vec::from_iter(x.iter().map(|x| x + step)), &mut out);
+            out
+        });
+        let slopes = agreed(&setups, |kernels| {
+            let mut gradient = vec![2.0; x.len()];
+            kernels.pass_back_activation(kind, &x, &mut gradient);
+            gradient
+        });
+        assert!((0..x.len()).all(|at| (slopes[at] / 2.0 - (above[at] - below[at]) / 0.02).abs() < 5e-4), "{kind:?}");
+    }
+}

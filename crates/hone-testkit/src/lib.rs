@@ -1,7 +1,7 @@
 //! Tiny checkpoints with seeded random weights, and what `transformers` makes of them.
 //!
 //! `tools/make_fixtures.py` writes the expected values, and the config and tensor shapes of every model but the three
-//! Llamas. Run it again after changing anything here.
+//! Llamas. `tools/make_training_fixtures.py` writes those for training. Run both again after changing anything here.
 
 mod tokenizer;
 
@@ -99,11 +99,9 @@ impl TinyModel {
     }
 
     fn described(fixture: &Value) -> Self {
-        let shapes = fixture["shapes"].as_object().unwrap().iter();
-        let shapes = shapes.map(|(name, shape)| (name.clone(), serde_json::from_value(shape.clone()).unwrap()));
         let (tokenizer, tokenizer_config) = tokenizer::named(fixture["tokenizer"].as_str().unwrap());
         let (config, files) = (fixture["config"].clone(), fixture["files"].as_object().cloned().unwrap_or_default());
-        let (tensors, raw_tensors) = (random_tensors(shapes.collect()), Vec::new());
+        let (tensors, raw_tensors) = (random_tensors(shapes_in(fixture)), Vec::new());
         Self { tensors, raw_tensors, files, config, tokenizer, tokenizer_config, dtype: Dtype::F32, shards: 1 }
     }
 
@@ -172,6 +170,25 @@ impl TinyModel {
             _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
         }
     }
+}
+
+/// Writes the folder `parent/name` with the adapter that PEFT makes for a model, with random values times `factor`.
+pub fn write_adapter(model: &str, factor: f32, parent: &Path, name: &str) -> PathBuf {
+    let (case, folder) = (&fixture("adapters")[model], parent.join(name));
+    let bytes = |values: Vec<f32>| values.iter().flat_map(|value| (value * factor).to_le_bytes()).collect::<Vec<_>>();
+    let tensors: Vec<_> =
+        random_tensors(shapes_in(case)).into_iter().map(|(name, shape, values)| (name, shape, bytes(values))).collect();
+    let views =
+        tensors.iter().map(|(name, shape, bytes)| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("adapter_model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
+    std::fs::write(folder.join("adapter_config.json"), case["config"].to_string()).unwrap();
+    folder
+}
+
+fn shapes_in(fixture: &Value) -> Vec<(String, Vec<usize>)> {
+    let shapes = fixture["shapes"].as_object().unwrap().iter();
+    shapes.map(|(name, shape)| (name.clone(), serde_json::from_value(shape.clone()).unwrap())).collect()
 }
 
 fn llama_shapes(config: &Value) -> Vec<(String, Vec<usize>)> {

@@ -5,6 +5,8 @@ mod encoders;
 mod evaluation;
 mod optimize;
 mod serve;
+mod tune;
+mod tune_methods;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -36,6 +38,10 @@ impl Scratch {
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
+        self.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
     }
 
     fn read(&self, name: &str) -> Vec<u8> {

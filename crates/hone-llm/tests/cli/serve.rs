@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::Scratch;
 
-struct Server {
+pub struct Server {
     child: Child,
     url: String,
     /// What it printed before it began to serve.
@@ -15,7 +15,7 @@ struct Server {
 }
 
 impl Server {
-    fn start(scratch: &Scratch, arguments: &str) -> Self {
+    pub fn start(scratch: &Scratch, arguments: &str) -> Self {
         let mut child = scratch.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
         let mut opening = String::new();
@@ -24,14 +24,14 @@ impl Server {
         Self { child, url: line.split(' ').nth(3).unwrap().replace("/v1", ""), opening, log }
     }
 
-    fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
+    pub fn send(&self, route: &str, body: Option<&str>) -> (u16, String) {
         let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         let url = format!("{}{route}", self.url);
         let mut response = body.map_or_else(|| agent.get(&url).call(), |body| agent.post(&url).send(body)).unwrap();
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
 
-    fn post(&self, route: &str, body: &Value) -> Value {
+    pub fn post(&self, route: &str, body: &Value) -> Value {
         let (status, text) = self.send(route, Some(&body.to_string()));
         assert_eq!(status, 200, "{text}");
         serde_json::from_str(&text).unwrap()
