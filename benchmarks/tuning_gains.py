@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tune real models with hone's defaults, and score them on rows that neither training nor its validation has seen.
+"""Tune real models with hone's default settings, and score them on rows that neither training nor its validation has seen.
 
 DATA has the folders e2e_nlg and banking77, each with train.jsonl and test.jsonl, and dolly with train.jsonl.
 """
@@ -82,7 +82,8 @@ def classify(bench: Bench) -> list[float]:
 
 def embed(bench: Bench) -> list[float]:
     """How often a test text's nearest training text has its label."""
-    tuned = bench.tune("embed", ENCODER, bench.data / "banking77/train.jsonl", "--label-field", "category")
+    options = ["--label-field", "category", "--steps", 100]
+    tuned = bench.tune("embed", ENCODER, bench.data / "banking77/train.jsonl", *options)
     files = ["banking77/train.jsonl", "banking77/test.jsonl"]
     known, asked = (np.array([row["category"] for row in bench.rows(file)]) for file in files)
 

@@ -14,7 +14,7 @@ use crate::objectives::{self, Objective, Pupil};
 use crate::output::Output;
 use crate::recipe::{Recipe, Scope};
 use crate::trial::{self, History, Trial, Values};
-use crate::{Error, Learner, Method, Resources, Result, Sequence, Settings, drift, report, search};
+use crate::{Error, Learner, Method, Resources, Result, Reward, Schedule, Sequence, Settings, drift, report, search};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_DRIFT_BYTES: u64 = 64_000_000;
@@ -68,9 +68,7 @@ pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> 
 
     let files = source.files.iter().chain(&data.drift_text).filter(|file| file.is_file());
     let inputs = [files.map(|file| FileRecord::of(file)).collect::<Result<_, _>>()?, census.files.clone()].concat();
-    // What came through a pipe may be different each time.
-    let once = (!data.path.is_file() && !data.path.is_dir()).then(|| fastrand::u64(..));
-    let identity = hone_io::Sha256::of(json!([VERSION, inputs, settings, settings.seed, once]).to_string().as_bytes());
+    let identity = identity_of(settings, &inputs);
     let runs = recipes.len() + settings.seeds - 1;
     let job = Job {
         open,
@@ -88,8 +86,12 @@ pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> 
         runs,
     };
     let is_same = |report: &Report| report.provenance.settings.get(JOB).is_some_and(|own| *own == job.identity);
-    if let Some(report) =
-        output.earlier_report().filter(|report| is_same(report) && !settings.is_dry_run && !settings.overwrites)
+    // What a command does can change while its text stays the same.
+    let is_command = |reward: &Reward| matches!(reward, Reward::Command(_));
+    let has_command =
+        matches!(&settings.method, Method::Grpo(own) | Method::Ppo(own) if own.rewards.iter().any(is_command));
+    if !(has_command || settings.is_dry_run || settings.overwrites)
+        && let Some(report) = output.earlier_report().filter(is_same)
     {
         return Ok(Outcome::UpToDate(report));
     }
@@ -117,6 +119,17 @@ pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> 
         Err(_) => {}
     }
     result.map(Outcome::Trained)
+}
+
+/// The options for memory are left out, so that a run which ran out of it can go on with less.
+fn identity_of(settings: &Settings, inputs: &[FileRecord]) -> String {
+    let schedule =
+        Schedule { micro_batch: None, no_packing: false, activation_memory: None, ..settings.schedule.clone() };
+    // What came through a pipe may be different each time.
+    let mut paths = [&settings.data.path].into_iter().chain(&settings.data.validation).chain(&settings.data.drift_text);
+    let once = paths.any(|path| !path.is_file() && !path.is_dir()).then(|| fastrand::u64(..));
+    let all = json!([VERSION, inputs, Settings { schedule, ..settings.clone() }, settings.seed, once]);
+    hone_io::Sha256::of(all.to_string().as_bytes())
 }
 
 fn check_schedule(settings: &Settings, held_out: usize, steps: usize) -> Result<()> {
@@ -153,7 +166,7 @@ impl Job<'_> {
         }
         self.objective.notes().iter().for_each(|note| tracing::info!("{note}"));
         tracing::info!(
-            "Training {trained_values} of {all_values} weights ({}) for {} steps of {} examples: {}.",
+            "Training {trained_values} of {all_values} weights ({}) for {} step(s) of {} example(s): {}.",
             self.scope.describe(&self.source),
             self.steps,
             self.settings.batch().min(census.training),

@@ -69,6 +69,10 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
          larger and slower. For a small file, run `hone optimize` on the unquantized base with --adapter.",
         stored(Format::Q4_0)
     );
+    let distance = |value: f64| if is_decoder { value } else { 1.0 - value };
+    let is_lost = metrics[0].1.before.is_some_and(|before| distance(metrics[0].1.after) > distance(before) / 2.0);
+    let lost = "Rounding moves this model about as far as its adapter does, so little of the tuning may be left. Keep the \
+                adapter apart, or merge it into a base in float.";
     let records = source.files.iter().map(|file| FileRecord::of(file)).collect::<Result<_, _>>()?;
     let written = if is_gguf {
         FileRecord { name: FileRecord::name_of(output), ..FileRecord::of(&draft)? }
@@ -82,7 +86,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         metrics: metrics.into_iter().map(|(key, metric)| (key.into(), metric)).collect(),
         plots: Vec::new(),
         method: vec!["Before is the base alone and after is the merged model, each against the base with its adapter, on built-in English text.".into()],
-        notes: Vec::from_iter((after > 1.01 * before).then_some(widened)),
+        notes: (after > 1.01 * before).then_some(widened).into_iter().chain(is_lost.then(|| lost.into())).collect(),
         provenance: provenance(source, resources, started, records, written),
     };
     if is_gguf {

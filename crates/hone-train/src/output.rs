@@ -1,4 +1,4 @@
-//! A folder that appears whole, with its report, or not at all.
+//! The folder with a result and its report, which is filled only once both are whole.
 
 use std::path::{Path, PathBuf};
 
@@ -91,9 +91,29 @@ impl Output {
             write_atomically(&draft.join(name), text.as_bytes())?;
         }
         self.check_free(overwrites)?;
-        if self.0.exists() {
-            std::fs::rename(&self.0, draft.with_extension("replaced")).doing("replace", &self.0)?;
+        if !self.0.exists() {
+            return Ok(std::fs::rename(draft, &self.0).doing("write", &self.0)?);
         }
-        Ok(std::fs::rename(draft, &self.0).doing("write", &self.0)?)
+        // The folder itself stays, since it may be a shell's or a mount point. The report comes first and the weights
+        // last, so what a kill leaves is known to be hone's, and to be unfinished.
+        for old in entries(&self.0).iter().filter(|name| !REPORTS.contains(&&name[..])).map(|name| self.0.join(name)) {
+            if old.is_dir() { std::fs::remove_dir_all(&old) } else { std::fs::remove_file(&old) }
+                .doing("replace", &old)?;
+        }
+        let mut names = entries(draft);
+        names.sort_by_key(|name| (!REPORTS.contains(&&name[..]), WEIGHTS.contains(&&name[..])));
+        Ok(names.iter().try_for_each(|name| relocate(&draft.join(name), &self.0.join(name))).doing("write", &self.0)?)
+    }
+}
+
+/// Between file systems, that takes a copy.
+fn relocate(from: &Path, to: &Path) -> std::io::Result<()> {
+    match std::fs::rename(from, to) {
+        Ok(()) => Ok(()),
+        Err(_) if from.is_dir() => {
+            std::fs::create_dir_all(to)?;
+            entries(from).iter().try_for_each(|name| relocate(&from.join(name), &to.join(name)))
+        }
+        Err(_) => std::fs::copy(from, to).map(drop),
     }
 }

@@ -215,7 +215,7 @@ pub(crate) fn of_tuning(job: &Job<'_>, runs: &[Finished], tried: usize, best: us
         parts.iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
     let chosen = "The best step and settings were chosen on the same rows, so score the result on others before you rely on its figures.";
     let held_out = format!(
-        "Before and after are on {} held-out examples, which share no prompt with the {} trained on.",
+        "Before and after are on {} held-out examples, which share no prompt with the {} for training.",
         census.held_out, census.training
     );
     let mut method = Vec::new();

@@ -62,7 +62,7 @@ fn gather(events: mpsc::Receiver<Event>) -> Result<Reply> {
             }
             Event::Finished(finish, _) => reply.has_stopped = finish == Finish::Stop,
             Event::Failed(problem) if problem == hone_engine::Error::NotFinite.to_string() => {
-                return Err(Error::NotFinite("the logits of a sampled reply".into()));
+                return Err(Error::NotFinite("the logits of a reply that was being sampled".into()));
             }
             Event::Failed(problem) => return Err(Error::Invalid(format!("sampling failed: {problem}"))),
             Event::PromptLogprobs(_) | Event::Logprobs(_) => {}

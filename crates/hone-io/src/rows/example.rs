@@ -52,6 +52,7 @@ fn turn(value: &Value) -> Result<Value, String> {
     let either =
         |names: [&str; 2]| names.into_iter().find_map(|name| field(fields, name).filter(|value| !value.is_null()));
     let role = either(["role", "from"]).and_then(Value::as_str).ok_or("has a message without a role")?;
+    let is_call = role.trim().eq_ignore_ascii_case("function_call");
     let role = match &*role.trim().to_lowercase() {
         "user" | "human" | "prompter" => "user",
         "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "function_call" => "assistant",
@@ -67,8 +68,19 @@ fn turn(value: &Value) -> Result<Value, String> {
         None => fields.contains_key("tool_calls").then(String::new),
     };
     let mut turn = message(role, content.ok_or("has a message whose content is not text")?);
-    for name in ["name", "tool_calls", "tool_call_id", "reasoning_content"] {
+    for name in ["name", "tool_calls", "tool_call_id", "reasoning_content", "weight"] {
         fields.get(name).filter(|value| !value.is_null()).into_iter().for_each(|value| turn[name] = value.clone());
+    }
+    if is_call {
+        let calls = match turn["content"].as_str().and_then(|text| serde_json::from_str(text).ok()) {
+            Some(Value::Array(calls)) => calls,
+            call => Vec::from_iter(call),
+        };
+        if calls.is_empty() || !calls.iter().all(|call| call["name"].is_string()) {
+            return Err("has a function_call that is not JSON with a name".into());
+        }
+        turn["content"] = "".into();
+        turn["tool_calls"] = calls.into_iter().map(|call| json!({"type": "function", "function": call})).collect();
     }
     // OpenAI's files hold a call's arguments as a text, and templates take them as an object.
     let calls = turn.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
@@ -80,9 +92,20 @@ fn turn(value: &Value) -> Result<Value, String> {
     Ok(turn)
 }
 
-/// Takes the assistant's last message off, unless it calls a tool.
+/// A text in which "Human:" and "Assistant:" take turns, as in Anthropic's preference data.
+fn transcript(text: &str) -> Option<Vec<Value>> {
+    let rounds = text.trim_start().strip_prefix("Human:")?.split("\n\nHuman:");
+    let round = |round: &str| {
+        let (asked, replied) = round.split_once("\n\nAssistant:")?;
+        Some([message("user", asked.trim().into()), message("assistant", replied.trim().into())])
+    };
+    Some(rounds.map(round).collect::<Option<Vec<_>>>()?.concat())
+}
+
+/// Takes the assistant's last message off, unless it calls a tool or is marked as not to be learnt.
 fn last_words(turns: &mut Vec<Value>) -> Option<String> {
-    let last = turns.pop_if(|last| last["role"] == "assistant" && last.get("tool_calls").is_none())?;
+    let is_plain = |last: &Value| last.get("tool_calls").is_none() && last["weight"].as_f64() != Some(0.0);
+    let last = turns.pop_if(|last| last["role"] == "assistant" && is_plain(last))?;
     text_of(&last["content"])
 }
 
@@ -91,7 +114,11 @@ impl Row {
     fn turns(&self, name: &str, role: &str) -> Result<Vec<Value>, String> {
         match self.unpacked(self.require(name)?) {
             Value::Array(turns) if turns.first().is_some_and(Value::is_object) => turns.iter().map(turn).collect(),
-            _ => Ok(vec![message(role, self.text(name)?)]),
+            _ => {
+                let text = self.text(name)?;
+                let turns = ["chosen", "rejected"].contains(&name).then(|| transcript(&text)).flatten();
+                Ok(turns.unwrap_or_else(|| vec![message(role, text)]))
+            }
         }
     }
 
@@ -111,6 +138,14 @@ impl Row {
         let filled = |names: &[&str]| self.text(self.first_of(names)?).ok().filter(|text| !text.trim().is_empty());
         if let Some(input) = filled(&INPUTS).filter(|_| named.is_none() && name == "instruction") {
             turns = vec![message("user", format!("{}\n\n{input}", self.text(name)?))];
+        }
+        if let Some(Value::Array(rounds)) =
+            self.get("history").filter(|_| named.is_none() && name == "instruction").map(|own| self.unpacked(own))
+        {
+            let round =
+                |round: &Value| Some([message("user", text_of(&round[0])?), message("assistant", text_of(&round[1])?)]);
+            let earlier = rounds.iter().map(round).collect::<Option<Vec<_>>>();
+            turns.splice(..0, earlier.ok_or("has a history that is not pairs of a question and its answer")?.concat());
         }
         if let Some(system) = filled(&["system"]).filter(|_| turns[0]["role"] != "system") {
             turns.insert(0, message("system", system));

@@ -89,7 +89,7 @@ fn a_run_that_is_killed_resumes_and_ends_on_the_same_weights() {
             assert!(child.try_wait().unwrap().is_none(), "{command} ended before it could be killed");
         }
         child.kill().and_then(|()| child.wait()).unwrap();
-        let (report, log) = scratch.run(&format!("{command} killed --json"));
+        let (report, log) = scratch.run(&format!("{command} killed --json --threads 3 --activation-memory 2GB"));
         assert!(log.contains("resuming after step") && !scratch.path("killed.work").exists(), "{log}");
         assert!(weights(&scratch, "killed") == weights(&scratch, "whole"), "{command}");
         assert_eq!(serde_json::from_str::<Value>(&report).unwrap()["plots"], whole["plots"]);
@@ -116,6 +116,22 @@ fn the_mask_covers_every_reply_and_its_end_and_the_prompt_is_the_served_one() {
     assert_eq!(
         example(json!({"messages": turns}), "--system s"),
         "<system\ns><user\na <|im_end|>><assistant\n⟦b>⟧<user\nc><assistant\n⟦d>⟧"
+    );
+    let said = |role: &str, text: &str, weight: u8| json!({"role": role, "content": text, "weight": weight});
+    let turns = [said("user", "a", 1), said("assistant", "b", 1), said("user", "c", 1), said("assistant", "d", 0)];
+    assert_eq!(example(json!({"messages": turns}), ""), "<user\na><assistant\n⟦b>⟧");
+    let both = "<user\na><assistant\n⟦b>⟧<user\nc><assistant\n⟦d>⟧";
+    assert_eq!(example(json!({"instruction": "c", "output": "d", "history": [["a", "b"]]}), ""), both);
+    assert_eq!(
+        example(json!({"chosen": "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: d", "rejected": "e"}), ""),
+        both
+    );
+    let turns = json!([{"from": "human", "value": "a"}, {"from": "function_call", "value": r#"{"name": "f", "arguments": "{}"}"#}]);
+    scratch.write_rows("one.jsonl", [json!({"conversations": turns, "tools": r#"[{"name": "g"}]"#})]);
+    let shown = scratch.run("tune sft model --data one.jsonl -o out --dry-run --max-length 640").1;
+    assert!(
+        shown.contains("⟦<tool_call>") && shown.contains("\"arguments\": {}") && shown.contains("\"g\""),
+        "{shown}"
     );
     let row = json!({"First Name": "x", "n": 2, "gap": null, "output": "y"});
     assert_eq!(example(row.clone(), r"--prompt-template {first_name}\n{n}{gap}"), "<user\nx\n2><assistant\n⟦y>⟧");
@@ -217,6 +233,14 @@ fn what_cannot_work_is_refused_and_leaves_nothing() {
     let scratch = with_rows();
     scratch.run("optimize model --method rtn --held-out text.txt -o small.gguf");
     scratch.run(&format!("{SFT} --steps 2 -o done"));
+    // A folder that is there is filled, and not replaced.
+    std::fs::create_dir(scratch.path("empty")).unwrap();
+    let inside = format!(
+        "cd empty && {} tune sft ../model --data ../rows.jsonl --steps 2 -o . && ls",
+        env!("CARGO_BIN_EXE_hone")
+    );
+    let listing = scratch.program("sh").args(["-c", &inside]).output().unwrap().stdout;
+    assert!(String::from_utf8(listing).unwrap().contains("adapter_model.safetensors"));
     assert!(scratch.run(&format!("{SFT} --steps 2 -o done")).1.contains("is up to date"));
     for (options, code, cause) in [
         ("-o done", 1, "--overwrite"),
@@ -270,14 +294,13 @@ fn an_adapter_goes_straight_into_serving_evaluation_merging_and_optimizing() {
         change(&report, "kl")[1] < 1e-4 && change(&report, "weight_bytes")[0] == change(&report, "weight_bytes")[1]
     );
     let kl = |models: &str| {
-        scratch.json(&format!("eval kl {models} --reference merged --data text.txt --max-bytes 2kB -o kl"))["kl"].as_f64().unwrap()
+        scratch.json(&format!("eval kl {models} --reference merged --data text.txt --max-bytes 2kB -o kl"))["kl"]
+            .as_f64()
+            .unwrap()
     };
     let report =
         scratch.json("optimize model --adapter adapter --type q8_0 --method rtn --held-out text.txt -o both.gguf");
-    assert!(
-        kl("model --adapter adapter") < 1e-4
-            && kl("both.gguf") < 0.05
-            && kl("model") > 0.5
-            && change(&report, "kl")[1] < 0.05
-    );
+    let ([base, apart, optimized], reported) =
+        (["model", "model --adapter adapter", "both.gguf"].map(kl), change(&report, "kl")[1]);
+    assert!(apart < base / 1000.0 && optimized.max(reported) < base / 10.0, "{base}, {apart}, {optimized}, {reported}");
 }

@@ -115,6 +115,12 @@ fn a_classifier_learns_one_label_or_several_and_suggests_a_threshold() {
     let scores: Vec<f64> =
         serde_json::from_value(scratch.json("classify lists --file new.txt")["results"][0]["scores"].take()).unwrap();
     assert!(scores[0] > 0.5 && scores[1] < 0.5 && scores[2] > 0.5, "{scores:?}");
+    scratch.write_rows(
+        "flags.jsonl",
+        (0..8).map(|at| json!({"text": text_with(at, 0), "labels": [at & 1, at >> 1 & 1, at >> 2]})),
+    );
+    let plan = scratch.json("tune classify model --data flags.jsonl --steps 1 -o flags");
+    assert_eq!(scratch.json("classify flags cat")["labels"], json!(["0", "1", "2"]), "{plan}");
     scratch.assert_refused("tune classify model --data table.csv --label-field text -o new", 2, "check --label-field");
 }
 

@@ -49,6 +49,26 @@ fn as_jinja(template: &str) -> String {
     }
 }
 
+/// In OpenAI's shape, which some data leaves the outer object of.
+fn tools_of(row: &Row) -> Result<Vec<Value>, String> {
+    let tools = match row.get("tools").unwrap_or_default() {
+        Value::String(text) if text.trim().is_empty() => Value::Null,
+        Value::String(text) => serde_json::from_str(&text).unwrap_or_else(|_| row.unpacked(text.into())),
+        tools => tools,
+    };
+    let wrapped = |tool: &Value| match (&tool["function"]["name"], &tool["name"]) {
+        (Value::String(_), _) => Some(tool.clone()),
+        (_, Value::String(_)) => Some(json!({"type": "function", "function": tool})),
+        _ => None,
+    };
+    let listed = if tools.is_null() {
+        Some(Vec::new())
+    } else {
+        tools.as_array().and_then(|tools| tools.iter().map(wrapped).collect())
+    };
+    listed.ok_or("has tools that are not a list of named functions".into())
+}
+
 impl Exchange {
     /// A system message is often the same for all rows, and says nothing of what is asked.
     pub(crate) fn key(&self) -> Key {
@@ -159,7 +179,7 @@ impl Chat {
                 return Err(if is_blank { Unusable::Empty } else { problem.into() });
             }
         };
-        if prompt.is_empty() {
+        if prompt.is_empty() && row.get("prompt").is_none() {
             return Err(format!("has no prompt; name one of these with --prompt-field: {}", row.names()).into());
         }
         if prompt.iter().all(|message| message["role"] == "system" || words(message).trim().is_empty()) {
@@ -169,11 +189,7 @@ impl Chat {
             prompt.retain(|message| message["role"] != "system");
             prompt.insert(0, json!({"role": "system", "content": system}));
         }
-        let tools = row
-            .get("tools")
-            .map(|tools| tools.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(tools));
-        let tools = tools.as_ref().and_then(Value::as_array).filter(|tools| tools.iter().all(Value::is_object));
-        Ok(Ok(Exchange { prompt, tools: tools.cloned().unwrap_or_default(), response, rejected }))
+        Ok(Ok(Exchange { prompt, tools: tools_of(&row)?, response, rejected }))
     }
 
     /// The same where a text is taken for a prompt.
@@ -221,7 +237,9 @@ impl Chat {
         }
         let (whole, mut sequences) = (exchange.conversation(response, Ending::Closed), Vec::<Sequence>::new());
         let is_reply = |message: &Value| {
-            message["role"] == "assistant" && (!words(message).trim().is_empty() || message.get("tool_calls").is_some())
+            message["role"] == "assistant"
+                && message["weight"].as_f64() != Some(0.0)
+                && (!words(message).trim().is_empty() || message.get("tool_calls").is_some())
         };
         for end in (2..=whole.messages.len()).filter(|&end| is_reply(&whole.messages[end - 1])) {
             let so_far = Conversation { messages: whole.messages[..end].to_vec(), ..whole.clone() };

@@ -14,6 +14,8 @@ use crate::losses::{self, Loss};
 use crate::{Error, Method, Outputs, Reading, Result, Sequence, Settings};
 
 const LABEL_FIELDS: [&str; 4] = ["label", "labels", "category", "class"];
+/// Fewer held-out answers say too little of a threshold.
+const FEWEST_ANSWERS: usize = 20;
 const MOST_LABELS: usize = 100_000;
 
 pub(super) struct Labelled {
@@ -48,9 +50,22 @@ fn labels_of(row: &Row, field: Option<&str>, splits: bool) -> Result<(Vec<String
         _ if splits => (row.label(field)?.split([',', ';', '|']).map(str::to_owned).collect(), true),
         _ => (vec![row.label(field)?], false),
     };
-    let labels: BTreeSet<_> =
-        texts.iter().map(|text| Row::plain_label(text)).filter(|label| !label.is_empty()).collect();
-    Ok((labels.into_iter().collect(), is_list))
+    Ok((texts.iter().map(|text| Row::plain_label(text)).filter(|label| !label.is_empty()).collect(), is_list))
+}
+
+/// Lists of one length with only zeros and ones say for each label in turn whether it applies. Otherwise they name it.
+fn settle_labels(split: &mut Split<(Sequence, Vec<String>)>) {
+    let len = split.training[0].1.len();
+    let is_flag = |label: &String| ["0", "1", "false", "true"].contains(&&label[..]);
+    let are_flags = len > 1 && split.all().all(|(_, labels)| labels.len() == len && labels.iter().all(is_flag));
+    for (_, labels) in split.training.iter_mut().chain(&mut split.held_out) {
+        if are_flags {
+            *labels =
+                (0..len).filter(|&at| ["1", "true"].contains(&&labels[at][..])).map(|at| at.to_string()).collect();
+        }
+        labels.sort();
+        labels.dedup();
+    }
 }
 
 impl Labelled {
@@ -65,7 +80,7 @@ impl Labelled {
         );
         let mut options = chat.read_options(PlainText::Structured);
         options.wanted.extend(LABEL_FIELDS.map(String::from).into_iter().chain(label_field.clone()));
-        let split = Split::read(settings, &options, chat.max_length, |row| {
+        let mut split = Split::read(settings, &options, chat.max_length, |row| {
             let (text, (labels, is_list)) =
                 (text_of(&chat, row, field)?, labels_of(row, label_field.as_deref(), multi_label)?);
             if labels.is_empty() && !is_list {
@@ -73,6 +88,7 @@ impl Labelled {
             }
             Ok(vec![(Key::of(&text), (chat.fitting(reader.tokenize(&text, None, false)?.into())?, labels))])
         })?;
+        settle_labels(&mut split);
         let mut names = Vec::from_iter(split.all().flat_map(|(_, labels)| labels.clone()).collect::<BTreeSet<_>>());
         if names.iter().all(|name| name.parse::<i64>().is_ok()) {
             names.sort_by_key(|name| name.parse::<i64>().ok());
@@ -128,7 +144,7 @@ impl Labelled {
             right += f64::from(is_right);
             let (accuracy, is_last_of_equals) =
                 (right / (at + 1) as f64, answers.get(at + 1).is_none_or(|next| next.0 < score));
-            if is_last_of_equals && accuracy >= self.target_accuracy {
+            if is_last_of_equals && at + 1 >= FEWEST_ANSWERS && accuracy >= self.target_accuracy {
                 best = Some((score, (at + 1) as f64 / answers.len() as f64, accuracy));
             }
         }
@@ -192,8 +208,9 @@ impl Objective for Labelled {
             false => "A text gets the label with the highest score. The best step is by accuracy.",
         };
         let threshold = format!(
-            "The threshold is the lowest score from which {:.1}% of held-out answers are right. It was fitted on those rows, so \
-             expect a little less on new ones.",
+            "A threshold is the lowest score from which {:.1}% of at least {FEWEST_ANSWERS} held-out answers are right; with \
+             no such score, none is given and no text counts as answered. It is fitted on those rows, so expect a little less \
+             on new ones.",
             100.0 * self.target_accuracy
         );
         vec![format!("There are {} labels. {rule}", self.names.len()), threshold]
@@ -218,11 +235,13 @@ impl Objective for Labelled {
     fn notes(&self) -> Vec<String> {
         let seen: BTreeSet<_> = self.split.training.iter().flat_map(|(_, labels)| labels).collect();
         let unseen: Vec<_> = self.names.iter().filter(|name| !seen.contains(name)).collect();
-        Vec::from_iter(unseen.first().map(|first| {
+        let unseen = unseen.first().map(|first| {
             format!(
                 "{} label(s), such as {first:?}, are only among the held-out rows, and cannot be learnt.",
                 unseen.len()
             )
-        }))
+        });
+        let unlabelled = "-1 is learnt as a label like any other. If it marks rows without one, take those out.";
+        unseen.into_iter().chain(self.names.iter().any(|name| name == "-1").then(|| unlabelled.into())).collect()
     }
 }

@@ -15,8 +15,9 @@ use crate::data::{Census, Chat, Key, Split, Unusable};
 use crate::figures::{Figure, Validation};
 use crate::{Error, Learner, Method, Outputs, Resources, Result, Sequence, Settings, losses};
 
-const ANCHORS: [&str; 5] = ["anchor", "query", "question", "sentence1", "text"];
-const POSITIVES: [&str; 6] = ["positive", "pos", "positives", "passage", "answer", "sentence2"];
+/// Not `sentence1` and `sentence2`, which as often hold pairs that do not belong together.
+const ANCHORS: [&str; 4] = ["anchor", "query", "question", "text"];
+const POSITIVES: [&str; 5] = ["positive", "pos", "positives", "passage", "answer"];
 const NEGATIVES: [&str; 5] = ["negative", "neg", "negatives", "hard_negative", "hard_negatives"];
 /// The most texts that are searched, for negatives and in validation.
 const MOST_SEARCHED: usize = 16_384;
