@@ -82,7 +82,7 @@ def classify(bench: Bench) -> list[float]:
 
 def embed(bench: Bench) -> list[float]:
     """How often a test text's nearest training text has its label."""
-    options = ["--label-field", "category", "--steps", 100]
+    options = ["--label-field", "category", "--validation-share", 0.15, "--patience", 0]
     tuned = bench.tune("embed", ENCODER, bench.data / "banking77/train.jsonl", *options)
     files = ["banking77/train.jsonl", "banking77/test.jsonl"]
     known, asked = (np.array([row["category"] for row in bench.rows(file)]) for file in files)

@@ -21,8 +21,9 @@ const POSITIVES: [&str; 5] = ["positive", "pos", "positives", "passage", "answer
 const NEGATIVES: [&str; 5] = ["negative", "neg", "negatives", "hard_negative", "hard_negatives"];
 /// The most texts that are searched, for negatives and in validation.
 const MOST_SEARCHED: usize = 16_384;
-/// A mined negative is drawn from this many of the nearest wrong texts.
-const NEAREST: usize = 8;
+/// A mined negative is drawn from this many of the nearest wrong texts, and a positive from this many right ones.
+const NEAREST_WRONG: usize = 8;
+const NEAREST_RIGHT: usize = 4;
 const QUERIES_AT_ONCE: usize = 256;
 
 /// Texts of one class are never each other's negatives.
@@ -39,12 +40,20 @@ struct Example {
     negatives: Vec<Text>,
 }
 
+/// Which of the searched texts are nearest to an example.
+struct Nearest {
+    /// With labels, those of its class. Drawing it to any text of the class would erase the kinds within a class,
+    /// which are what a nearest neighbour is found by.
+    right: Vec<usize>,
+    wrong: Vec<usize>,
+}
+
 pub(super) struct Contrasts<'a> {
     split: Split<Example>,
     /// With labels, the training examples of each class.
     members: Option<HashMap<usize, Vec<usize>>>,
-    /// For each training example, the nearest of `searched` that are wrong for it.
-    nearest: OnceCell<Vec<Vec<usize>>>,
+    /// For each training example.
+    nearest: OnceCell<Vec<Nearest>>,
     searched: Vec<Text>,
     mined: usize,
     temperature: f32,
@@ -166,10 +175,16 @@ impl<'a> Contrasts<'a> {
         others.find(|other| !std::ptr::eq(*other, &example.anchor)).unwrap_or(&example.anchor)
     }
 
-    fn lesson_of(&self, examples: &[&Example], mined: Vec<&Text>, rng: &mut fastrand::Rng) -> Lesson<'static> {
-        let positives: Vec<_> = examples.iter().map(|example| self.positive(example, rng)).collect();
+    fn lesson_of(&self, examples: &[&Example], nearest: &[&Nearest], rng: &mut fastrand::Rng) -> Lesson<'static> {
+        let positive = |(at, example): (usize, &&'_ Example)| {
+            let near = nearest.get(at).and_then(|own| rng.choice(&own.right));
+            near.map_or_else(|| self.positive(example, rng), |&at| &self.searched[at]).clone()
+        };
+        let positives: Vec<_> = examples.iter().enumerate().map(positive).collect();
+        let mined = nearest.iter().flat_map(|own| rng.choose_multiple(&own.wrong, self.mined));
+        let mined = mined.map(|&at| &self.searched[at]);
         let negatives = examples.iter().flat_map(|example| &example.negatives).chain(mined);
-        let texts = examples.iter().map(|example| &example.anchor).chain(positives).chain(negatives);
+        let texts = examples.iter().map(|example| &example.anchor).chain(&positives).chain(negatives);
         let (sequences, classes): (Vec<_>, Vec<_>) = texts.map(|text| (text.tokens.clone(), text.class)).unzip();
         let (anchors, temperature) = (examples.len(), self.temperature);
         Lesson::new(sequences, classes.len(), move |_, own| losses::contrast(own, anchors, &classes, temperature))
@@ -188,26 +203,19 @@ impl Objective for Contrasts<'_> {
     }
 
     fn sequences(&self, example: usize) -> Vec<Sequence> {
-        self.lesson_of(&[&self.split.training[example]], Vec::new(), &mut fastrand::Rng::with_seed(0)).sequences
+        self.lesson_of(&[&self.split.training[example]], &[], &mut fastrand::Rng::with_seed(0)).sequences
     }
 
     fn lesson(&self, _: &mut Pupil, examples: &[usize], seed: u64) -> Result<Lesson<'_>> {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let nearest =
-            self.nearest.get().into_iter().flat_map(|nearest| examples.iter().map(|&example| &nearest[example]));
-        let mined =
-            nearest.flat_map(|own| rng.choose_multiple(own, self.mined)).map(|&at| &self.searched[at]).collect();
-        Ok(self.lesson_of(
-            &Vec::from_iter(examples.iter().map(|&example| &self.split.training[example])),
-            mined,
-            &mut rng,
-        ))
+        let nearest = self.nearest.get().into_iter().flat_map(|nearest| examples.iter().map(|&at| &nearest[at]));
+        let examples = Vec::from_iter(examples.iter().map(|&at| &self.split.training[at]));
+        Ok(self.lesson_of(&examples, &Vec::from_iter(nearest), &mut fastrand::Rng::with_seed(seed)))
     }
 
     fn validate(&self, pupil: &mut Pupil, is_thorough: bool) -> Result<Validation> {
         let (held_out, mut rng, mut loss) = (Vec::from_iter(&self.split.held_out), fastrand::Rng::with_seed(0), 0.0);
         for batch in held_out.chunks(self.batch.max(2)) {
-            loss += self.lesson_of(batch, Vec::new(), &mut rng).measure(&mut pupil.learner)? * batch.len() as f64
+            loss += self.lesson_of(batch, &[], &mut rng).measure(&mut pupil.learner)? * batch.len() as f64
                 / held_out.len() as f64;
         }
         if !is_thorough {
@@ -240,10 +248,10 @@ impl Objective for Contrasts<'_> {
     }
 
     fn begin(&self, pupil: &mut Pupil) -> Result<()> {
-        if self.mined == 0 || self.nearest.get().is_some() {
+        if (self.mined == 0 && self.members.is_none()) || self.nearest.get().is_some() {
             return Ok(());
         }
-        self.resources.progress.begin("Mining hard negatives", 2);
+        self.resources.progress.begin("Finding each text's neighbours", 2);
         let (anchors, count) =
             (Vec::from_iter(self.split.training.iter().map(|example| &example.anchor)), self.searched.len());
         let texts = unit_vectors(&mut pupil.learner, &Vec::from_iter(&self.searched))?;
@@ -251,12 +259,18 @@ impl Objective for Contrasts<'_> {
         let are_the_same = self.members.is_some() && count == anchors.len();
         let queries = if are_the_same { texts.clone() } else { unit_vectors(&mut pupil.learner, &anchors)? };
         let nearest = search(self.resources.host, [&queries, &texts], count, |query, cosines| {
-            let mut wrong: Vec<_> = (0..count).filter(|&at| self.searched[at].class != anchors[query].class).collect();
-            let kept = (NEAREST * self.mined).min(wrong.len());
-            if kept < wrong.len() {
-                wrong.select_nth_unstable_by(kept, |&a, &b| cosines[b].total_cmp(&cosines[a]));
+            let nearest = |mut among: Vec<usize>, kept: usize| {
+                if kept < among.len() {
+                    among.select_nth_unstable_by(kept, |&a, &b| cosines[b].total_cmp(&cosines[a]));
+                }
+                among[..kept.min(among.len())].to_vec()
+            };
+            let others = (0..count).filter(|&at| self.searched[at].tokens.tokens != anchors[query].tokens.tokens);
+            let (right, wrong) = others.partition(|&at| self.searched[at].class == anchors[query].class);
+            Nearest {
+                right: nearest(right, if self.members.is_some() { NEAREST_RIGHT } else { 0 }),
+                wrong: nearest(wrong, NEAREST_WRONG * self.mined),
             }
-            wrong[..kept].to_vec()
         });
         self.nearest.get_or_init(|| nearest);
         self.resources.progress.end();
