@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gguf import quants
 
-OUTPUT = Path(__file__).resolve().parent.parent / "crates/hone-kernels/src/format/codebooks.txt"
+OUTPUT = Path(__file__).resolve().parent.parent / "crates/hone-kernels/src/format/codebook/codebooks.txt"
 HEADING = "The codebooks are part of the GGUF format, and were designed for ggml. tools/make_codebooks.py writes this."
 
 

@@ -32,7 +32,7 @@ pub use activation::Activation;
 pub use attention::{Attention, Reach, Segment};
 pub use ceilings::Ceilings;
 pub use delta_rule::DeltaStep;
-pub use format::{BLOCK, Format, Grid};
+pub use format::{BLOCK, Format, Grid, Levels, Scales};
 pub use gradients::AdamW;
 pub use int8::Int8Block;
 pub use kv::{KvCache, KvShape, KvType, PAGE_TOKENS, PageWriter};

@@ -406,6 +406,56 @@ fn a_searched_scale_beats_the_plain_one_and_blocks_decode_to_their_levels() {
     }
 }
 
+/// The decoders are held against the `gguf` package, so they judge the encoders.
+#[test]
+fn every_format_stores_the_values_that_it_chose_and_searching_lowers_their_error() {
+    let mut rng = Rng::with_seed(7);
+    let values: Vec<f32> = (0..16 * 256).map(|_| (0..6).map(|_| rng.f32() - 0.5).sum()).collect();
+    let importance: Vec<f32> = (0..512).map(|_| 0.05 + rng.f32().powi(4)).collect();
+    let weighted = |errors: &mut dyn Iterator<Item = f32>| -> f32 {
+        errors.zip(importance.iter().cycle()).map(|(error, weight)| weight * error * error).sum()
+    };
+    for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
+        let store = |isa, values: &[f32], importance| {
+            let scales = Scales::fit(isa, format, values, importance);
+            let mut levels = scales.round_all(values, importance);
+            let bytes = scales.pack(&levels);
+            assert_eq!(Scales::from_floats(isa, format, &scales.to_floats()).pack(&levels), bytes);
+            scales.apply(&mut levels);
+            assert!(format.all_finite(&bytes), "{format} at {}", values[0]);
+            let decoded = format.decode(&bytes);
+            assert!(decoded.iter().zip(&levels).all(|(a, b)| (a - b).abs() <= 1e-5 * b.abs()), "{format}");
+            decoded
+        };
+        let [plain, searched] = [None, Some(&importance[..])].map(|importance| {
+            let decoded = store(Isa::SCALAR, &values, importance);
+            assert!(store(Isa::available()[0], &values, importance) == decoded, "{format}");
+            weighted(&mut decoded.iter().zip(&values).map(|(a, b)| a - b)) / weighted(&mut values.iter().copied())
+        });
+        // The least error that any code of so many bits can have on normal values is 4 to the minus that.
+        let least = 0.25f32.powf(format.bits_per_value() as f32);
+        assert!(searched < 0.97 * plain && searched < 5.0 * least, "{format}: {searched}, {plain}, {least}");
+        for extreme in [0.0, 1e-40, 1e-9, 3.0, -1e9, f32::MAX] {
+            let mixed: Vec<_> = (0..256).map(|at| if at % 100 < 70 { extreme } else { -extreme }).collect();
+            for importance in [None, Some(&importance[..])] {
+                store(Isa::SCALAR, &mixed, importance);
+            }
+        }
+    }
+}
+
+#[test]
+fn fp8_levels_are_those_of_e4m3() {
+    let all: Vec<f32> = (0..127)
+        .map(|code| if code < 8 { code as f32 } else { ((8 + code % 8) << (code / 8 - 1)) as f32 } / 512.0)
+        .collect();
+    assert_eq!(Levels::Fp8.nearest(-1e9), -all[126]);
+    for (at, pair) in all.windows(2).enumerate() {
+        let between = [0.0, 0.49, 0.5, 0.51].map(|share| Levels::Fp8.nearest(pair[0] + share * (pair[1] - pair[0])));
+        assert_eq!(between, [pair[0], pair[0], pair[at % 2], pair[1]]);
+    }
+}
+
 #[test]
 fn blocks_decode_exactly_as_the_gguf_package_does() {
     let expected = hone_testkit::fixture("blocks");

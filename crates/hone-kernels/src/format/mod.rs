@@ -3,10 +3,15 @@
 mod codebook;
 mod decode;
 mod grid;
+mod levels;
+mod pack;
+mod scales;
 
 pub(crate) use decode::{iq4_xs_multiple, q3_k_multiple};
 pub use grid::Grid;
-pub(crate) use grid::IQ4_NL_LEVELS;
+pub(crate) use levels::IQ4_NL_LEVELS;
+pub use levels::Levels;
+pub use scales::Scales;
 
 /// Values that share one scale, in the simple weight formats and in int8 activations.
 pub const BLOCK: usize = 32;
@@ -20,7 +25,6 @@ pub enum Format {
     Q8_0,
     Q4_0,
     Iq4Nl,
-    // llama-quantize mixes the rest into files of the types above.
     Q4_1,
     Q5_0,
     Q5_1,
@@ -84,6 +88,15 @@ impl Format {
         self.facts().0
     }
 
+    /// In any case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn bits_per_value(self) -> f64 {
+        8.0 * self.block_bytes() as f64 / self.block_len() as f64
+    }
+
     pub const fn block_len(self) -> usize {
         self.facts().1
     }
@@ -106,7 +119,8 @@ impl Format {
         !self.is_float() && !self.is_decoded_for_products()
     }
 
-    pub(crate) const fn is_decoded_for_products(self) -> bool {
+    /// Whether it has no integer kernel, and so is slow.
+    pub const fn is_decoded_for_products(self) -> bool {
         use Format::*;
         matches!(self, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S | Mxfp4)
     }
@@ -135,13 +149,20 @@ impl Format {
         scales.step_by(2).all(|at| high_bytes(at).fold(true, |ok, high| ok & (high & 0x7c != 0x7c)))
     }
 
-    /// Stores `values` without calibration, or gives `None` for a format that is only read.
+    /// Stores `values` without calibration, or gives `None` if they are not whole blocks.
     pub fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
         Some(match self {
             Self::F32 => values.iter().flat_map(|v| v.to_le_bytes()).collect(),
             Self::F16 => values.iter().flat_map(|&v| half::f16::from_f32(v).to_le_bytes()).collect(),
             Self::Bf16 => values.iter().flat_map(|&v| half::bf16::from_f32(v).to_le_bytes()).collect(),
-            _ => Grid::of(self)?.round_to_nearest(values),
+            _ if !values.len().is_multiple_of(self.block_len()) => return None,
+            _ => Grid::of(self).map_or_else(
+                || {
+                    let scales = Scales::fit(crate::Isa::SCALAR, self, values, None);
+                    scales.pack(&scales.round_all(values, None))
+                },
+                |grid| grid.round_to_nearest(values),
+            ),
         })
     }
 }

@@ -1,11 +1,12 @@
 //! The IQ1, IQ2 and IQ3 formats, whose codes name runs of 4 or 8 values in a fixed codebook.
 
+mod search;
+
 use std::sync::LazyLock;
 
+pub(super) use self::search::Book;
 use super::decode::half_at;
-
-/// IQ1 moves every value of a run up or down by this.
-const SHIFT: f32 = 0.125;
+use super::scales::SHIFT;
 
 struct Codebooks {
     iq1: Vec<[f32; 8]>,
