@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tune real models with hone's default settings, and score them on rows that neither training nor its validation has seen.
+"""Tune real models with hone's usual settings, and score them on rows that neither training nor validation saw.
 
 DATA has the folders e2e_nlg and banking77, each with train.jsonl and test.jsonl, and dolly with train.jsonl.
 """

@@ -209,7 +209,7 @@ fn unsupported_and_inconsistent_configs_are_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     for (key, value, cause) in [
         ("model_type", json!("mamba"), "architecture \"mamba\""),
-        ("architectures", json!(["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        ("architectures", json!(["LlamaForTokenClassification"]), "LlamaForTokenClassification"),
         ("attention_bias", json!(true), "blk.0.attn_k.bias is missing"),
         ("sliding_window", json!(16), "sliding_window"),
         ("hidden_act", json!("mish"), "mish"),

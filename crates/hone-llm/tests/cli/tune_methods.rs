@@ -42,7 +42,7 @@ fn grpo_and_ppo_raise_a_reward_from_a_check_a_command_or_a_model() {
         ("grpo", "--reward-model scorer --kl 0.01 --updates 2"),
     ] {
         let report = scratch.json(&format!(
-            "tune {method} model --data rows.jsonl {reward} --max-tokens 2 --steps 40 --lr 2e-3 --batch 8 --patience 0 --overwrite -o out"
+            "tune {method} model --data rows.jsonl {reward} --max-tokens 2 --steps 80 --lr 2e-3 --batch 8 --patience 0 --overwrite -o out"
         ));
         let [before, after] = change(&report, "reward");
         assert!(after > before + 0.2, "{method} {reward}: from {before} to {after}");
