@@ -26,10 +26,21 @@ def test_the_report_describes_the_file(main_job):
     output, report, _ = main_job
     assert report["provenance"]["output"]["sha256"] == hashlib.sha256(output.read_bytes()).hexdigest()
     assert report["metrics"]["bytes"]["after"] == output.stat().st_size
-    assert 0.005 < report["metrics"]["kl_divergence"]["after"] < 0.3
+    assert 0.002 < report["metrics"]["kl_divergence"]["after"] < 0.3
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(output).tensors}
-    assert types.pop("token_embd.weight") == "Q8_0"
-    assert all(kind == ("F32" if "norm" in name else "IQ4_NL") for name, kind in types.items())
+    assert {name: kind for name, kind in types.items() if kind != "F32"} == report["provenance"]["settings"]["types"]
+
+
+def quantized_by_llama_cpp(source, kind):
+    output = source.with_name("theirs.gguf")
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(params)) == 0
+    return output
+
+
+def test_without_a_limit_the_size_is_that_of_llama_cpps_q4_k_m(main_job, f16_file):
+    assert 0.995 < main_job[0].stat().st_size / quantized_by_llama_cpp(f16_file, "Q4_K_M").stat().st_size < 1.0001
 
 
 FAMILIES = ["smol", "llama3", "llama2", "yarn", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5"]
@@ -67,10 +78,7 @@ def f16_file(scratch):
 # The last four mix in the types that the others get on wider models or with an importance matrix.
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "IQ4_NL", "Q4_1", "Q5_K_M", "Q2_K", "IQ4_XS"])
 def test_we_run_what_llama_cpp_quantized(kind, hone, f16_file):
-    output = f16_file.with_name("theirs.gguf")
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    assert llama_cpp.llama_model_quantize(bytes(f16_file), bytes(output), ctypes.byref(params)) == 0
+    output = quantized_by_llama_cpp(f16_file, kind)
     reply = hone("chat", output, QUESTION, "--system", "Be brief.", "--temperature", 0, "--max-tokens", 16)
     peer = llama_cpp.Llama(str(output), logits_all=True, verbose=False)
     turns = f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"

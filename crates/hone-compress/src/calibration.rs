@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hone_engine::{Layerwise, LoadOptions, Model, Result, Window};
-use hone_graph::{Buffer, Device, Graph, Stage, ValueId, WeightInfo};
+use hone_graph::{Buffer, Device, Graph, Op, Shape, Stage, ValueId, WeightInfo};
 use hone_models::Checkpoint;
 
 use crate::Method;
@@ -20,10 +20,23 @@ pub(crate) struct Tap {
     pub experts: Option<(ValueId, usize)>,
 }
 
+impl Tap {
+    /// Experts that read the block's own value share its Hessian. Each has one of its own for the value that it makes.
+    pub(crate) fn of(block: &Graph, value: ValueId) -> Self {
+        let experts = block.nodes.iter().filter(|node| node.inputs.first() == Some(&value)).find_map(|node| {
+            let Op::ExpertLinear { weight } = node.op else { return None };
+            let Shape::Stack { count, .. } = block.weight(weight).shape else { return None };
+            let is_last = block.nodes.iter().any(|next| next.op == Op::Combine && next.inputs[0] == node.outputs[0]);
+            is_last.then_some((node.inputs[1], count))
+        });
+        Self { value, experts }
+    }
+}
+
 pub(crate) struct Calibration<'a> {
     source: &'a Checkpoint,
     device: &'a Arc<dyn Device>,
-    original: Layerwise<'a>,
+    pub original: Layerwise<'a>,
     quantized: Layerwise<'a>,
 }
 
@@ -46,12 +59,25 @@ impl<'a> Calibration<'a> {
         streams * tokens as u64 * widest.unwrap_or(0) as u64
     }
 
-    fn load(&self, stage: Graph, read: Read<'_>) -> Result<Model> {
+    /// The most memory that a block takes with its Hessians.
+    pub(crate) fn block_bytes(graph: &Graph, method: Method) -> u64 {
+        let stages = graph.stages().into_iter().map(|stage| graph.stage(stage));
+        // An expert's last matrix has a Hessian of its own, and two more are being worked on.
+        let hessians_of = |weight: &WeightInfo| match weight.shape {
+            Shape::Stack { count, columns, .. } if weight.name.contains("down") => (count + 2) * columns * columns,
+            Shape::Matrix { columns, .. } | Shape::Stack { columns, .. } => 3 * columns * columns,
+            _ => 0,
+        };
+        let hessians = graph.weights.iter().map(hessians_of).max().filter(|_| method != Method::Rtn).unwrap_or(0);
+        3 * stages.map(|stage| stage.resident_bytes()).max().unwrap_or(0) + 4 * hessians as u64
+    }
+
+    pub(crate) fn load(&self, stage: Graph, read: Read<'_>) -> Result<Model> {
         Model::load_changed(stage, &self.source.tensors, self.device, LoadOptions::default(), read)
     }
 
     fn hessian(&self, sum: Buffer, width: usize, tokens: usize) -> Result<Hessian> {
-        let hessian = Hessian { width, tokens: tokens.max(1), lower: self.device.download(&sum)? };
+        let hessian = Hessian::of_lower(width, tokens, self.device.download(&sum)?);
         if hessian.is_finite() { Ok(hessian) } else { Err(hone_engine::Error::NotFinite) }
     }
 

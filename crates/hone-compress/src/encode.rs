@@ -1,114 +1,131 @@
-//! Which format each tensor gets, and the rounding of one tensor.
+//! Rounding to GGUF's types.
 
-use std::ops::Range;
+use hone_graph::{Format, WeightInfo};
+use hone_kernels::{BLOCK, Grid, Isa, Kernels, Scales};
+use hone_models::Tensors;
 
-use hone_graph::{Format, Graph, Op, WeightInfo};
-use hone_kernels::{BLOCK, Grid, Kernels};
-use hone_models::{Tensors, stays_float};
+use crate::Result;
+use crate::blocks::{Fit, Stored, Treatment, treat_rows};
+use crate::gptq::{Hessian, Rounder};
 
-use crate::gptq::Factor;
-
-/// Rows rounded together. It is fixed, so that the result does not depend on the number of threads.
-const TASK_ROWS: usize = 64;
-
-/// `graph` with the formats of its quantized copy. The output head, and so a tied embedding, stays at 8 bits:
-/// every logit depends on it directly.
-pub(crate) fn with_target_formats(graph: &Graph, grid: Grid) -> Graph {
-    let mut target = graph.clone();
-    let head = graph.nodes.iter().rev().find(|node| matches!(node.op, Op::Linear { .. }));
-    let head = head.map(|node| node.op.matrices()).unwrap_or_default();
-    for (index, weight) in target.weights.iter_mut().enumerate() {
-        weight.format = match () {
-            () if stays_float(weight) => Format::F32,
-            () if !weight.shape.columns().is_multiple_of(BLOCK) => weight.format,
-            () if head.iter().any(|id| id.0 == index) => Format::Q8_0,
-            () => grid.format(),
-        };
-    }
-    target
-}
-
+/// Gives each weight the format that it has in the target graph.
 #[derive(Clone, Copy)]
-pub(crate) enum Rounding<'a> {
-    Nearest,
-    /// Scales are searched, with this importance for each column.
-    Searched(&'a [f32]),
-    /// `error_products`, shaped like the weights, are those of an earlier error for them to make up for.
-    Gptq {
-        factor: &'a Factor,
-        error_products: Option<&'a [f32]>,
-    },
+pub(crate) struct Typed {
+    pub isa: Isa,
+    /// Of refinement, after GPTQ.
+    pub sweeps: usize,
+    /// Whether the scales are kept beside the bytes, for training.
+    pub keeps_scales: bool,
 }
 
-/// Stores a tensor in the format of `target`.
-pub(crate) fn encode(
-    host: &Kernels,
-    tensors: &Tensors,
-    target: &WeightInfo,
-    how: Rounding<'_>,
-) -> hone_models::Result<Vec<u8>> {
-    encode_rows(host, tensors, target, 0..target.shape.rows(), how)
+/// Some rows on their way through GPTQ.
+struct OnGrid<'a> {
+    scales: Scales,
+    levels: Vec<f32>,
+    importance: &'a [f32],
 }
 
-/// The same, or `None` if it is stored so already.
+impl Rounder for OnGrid<'_> {
+    fn span(&self) -> usize {
+        if self.scales.levels().is_some() { BLOCK } else { self.scales.format().run_len() }
+    }
+
+    /// Earlier errors have moved the values, so their scales are searched again. A codebook's run is rounded whole.
+    fn prepare(&mut self, row: usize, first: usize, ideal: &[f32]) {
+        let (at, len, importance) =
+            (row * self.importance.len() + first, self.scales.group_len(), &self.importance[first..]);
+        if self.scales.levels().is_none() {
+            return self.scales.round(at / len, ideal, importance, &mut self.levels[at..][..ideal.len()]);
+        }
+        for (group, (ideal, importance)) in (at / len..).zip(ideal.chunks_exact(len).zip(importance.chunks_exact(len)))
+        {
+            self.scales.refit(group, ideal, importance);
+        }
+    }
+
+    fn round(&mut self, row: usize, column: usize, target: f32) -> f32 {
+        let at = row * self.importance.len() + column;
+        let [step, floor] = self.scales.of(at / self.scales.group_len());
+        if let Some(levels) = self.scales.levels() {
+            self.levels[at] = levels.nearest((target - floor) * Grid::inverse(step));
+        }
+        step * self.levels[at] + floor
+    }
+}
+
+impl Treatment for Typed {
+    fn treats(&self, weight: &WeightInfo) -> bool {
+        !weight.format.is_float()
+    }
+
+    fn order(&self, hessian: &Hessian, weights: &[&WeightInfo]) -> Result<Vec<usize>> {
+        let has_runs = weights.iter().any(|weight| weight.format.run_len() > 1);
+        Ok(hessian.order(BLOCK, has_runs))
+    }
+
+    fn apply(&self, weight: &WeightInfo, values: Vec<f32>, fit: Fit<'_>) -> Stored {
+        let (format, importance) = (weight.format, fit.importance());
+        let mut scales = Scales::fit(self.isa, format, &values, importance);
+        let levels = match fit {
+            Fit::Feedback(factor) => {
+                let mut rounder = OnGrid { scales, levels: vec![0.0; values.len()], importance: &factor.importance };
+                factor.round(&values, &mut rounder);
+                scales = rounder.scales;
+                factor.refine(&values, &mut scales, &mut rounder.levels, self.sweeps);
+                rounder.levels
+            }
+            _ => scales.round_all(&values, importance),
+        };
+        let is_kept = self.keeps_scales && format.run_len() == 1;
+        Stored { bytes: scales.pack(&levels), side: if is_kept { scales.to_floats() } else { Vec::new() } }
+    }
+}
+
+/// A tensor rounded to nearest in the format of `target`, or `None` if it is stored so already.
 pub(crate) fn encode_if_changed(
     host: &Kernels,
     tensors: &Tensors,
     target: &WeightInfo,
 ) -> hone_engine::Result<Option<Vec<u8>>> {
-    let is_changed = tensors.info(&target.name)?.format != target.format;
-    Ok(is_changed.then(|| encode(host, tensors, target, Rounding::Nearest)).transpose()?)
-}
-
-/// Stores some of a tensor's rows. Only a few of them are read at a time.
-pub(crate) fn encode_rows(
-    host: &Kernels,
-    tensors: &Tensors,
-    target: &WeightInfo,
-    rows: Range<usize>,
-    how: Rounding<'_>,
-) -> hone_models::Result<Vec<u8>> {
-    let (source, task_len) = (tensors.info(&target.name)?.format, TASK_ROWS * target.shape.columns());
-    let mut encoded = vec![0; target.format.bytes(rows.len() * target.shape.columns())];
-    let parts = rows.clone().step_by(TASK_ROWS).zip(encoded.chunks_mut(target.format.bytes(task_len)));
-    let results = host.pool().map(parts.enumerate(), |(task, (first, part))| {
-        let bytes = tensors.read_rows(&target.name, first..rows.end.min(first + TASK_ROWS))?;
-        part.copy_from_slice(&match Grid::of(target.format) {
-            _ if source == target.format => bytes,
-            None => target.format.encode(&source.decode(&bytes)).expect("a target without a grid is a float format"),
-            Some(grid) => round(host, grid, source.decode(&bytes), how, task * task_len),
-        });
-        Ok(())
-    });
-    results.into_iter().collect::<hone_models::Result<()>>().map(|()| encoded)
-}
-
-/// `weights` are whole rows, after `offset` other weights.
-fn round(host: &Kernels, grid: Grid, mut weights: Vec<f32>, how: Rounding<'_>, offset: usize) -> Vec<u8> {
-    if let Rounding::Gptq { factor, error_products: Some(products) } = how {
-        factor.correct(&mut weights, &products[offset..]);
+    if tensors.info(&target.name)?.format == target.format {
+        return Ok(None);
     }
-    let blocks = weights.as_chunks::<BLOCK>().0;
-    let scales: Vec<_> = match how {
-        Rounding::Nearest => blocks.iter().map(|block| grid.plain_scale(block)).collect(),
-        Rounding::Searched(importance) => searched_scales(host, grid, blocks, importance),
-        Rounding::Gptq { factor, .. } => searched_scales(host, grid, blocks, &factor.importance),
-    };
-    let mut out = Vec::with_capacity(grid.format().bytes(weights.len()));
-    if let Rounding::Gptq { factor, .. } = how {
-        let levels = factor.round(grid, &weights, &scales);
-        levels.as_chunks().0.iter().zip(scales).for_each(|(levels, scale)| grid.write_block(scale, levels, &mut out));
-    } else {
-        blocks.iter().zip(scales).for_each(|(block, scale)| grid.round_block(scale, block, &mut out));
-    }
-    out
+    let encode = |values: Vec<f32>, _| Stored::plain(target.format, &values);
+    Ok(Some(treat_rows(host, tensors, target, 0..target.shape.rows(), encode)?.bytes))
 }
 
-fn searched_scales(host: &Kernels, grid: Grid, blocks: &[[f32; BLOCK]], importance: &[f32]) -> Vec<f32> {
-    let importance = importance.as_chunks().0.iter().cycle();
-    blocks
-        .iter()
-        .zip(importance)
-        .map(|(block, importance)| grid.searched_scale(host.isa(), block, importance))
-        .collect()
+/// Every format that a matrix of so many columns can be rounded to, most bits first.
+pub(crate) fn formats_for(columns: usize) -> Vec<Format> {
+    let mut formats = Vec::from_iter(
+        Format::ALL.into_iter().filter(|own| !own.is_float() && columns.is_multiple_of(own.block_len())),
+    );
+    formats.sort_by(|a, b| b.bits_per_value().total_cmp(&a.bits_per_value()));
+    formats
+}
+
+#[cfg(test)]
+mod tests {
+    use hone_graph::Shape;
+
+    use super::*;
+    use crate::gptq::tests::{cost, hessian, noise};
+
+    #[test]
+    fn in_every_format_each_step_of_the_method_lowers_the_error_of_the_products() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let (hessian, weights) = (hessian(&mut rng, 256), noise(&mut rng, 32 * 256));
+        let weights: Vec<_> = weights.iter().zip(noise(&mut rng, weights.len())).map(|(a, b)| a + b).collect();
+        for format in formats_for(256) {
+            let weight = WeightInfo { name: String::new(), format, shape: Shape::Matrix { rows: 32, columns: 256 } };
+            let typed = |sweeps| Typed { isa: Isa::available()[0], sweeps, keeps_scales: false };
+            let factor = hessian.factor(typed(0).order(&hessian, &[&weight]).unwrap()).unwrap();
+            let (importance, feedback) = (hessian.importance(), Fit::Feedback(&factor));
+            let costs = [(0, Fit::Nothing), (0, Fit::Importance(&importance)), (0, feedback), (2, feedback)].map(
+                |(sweeps, fit)| {
+                    cost(&hessian, &weights, &format.decode(&typed(sweeps).apply(&weight, weights.clone(), fit).bytes))
+                },
+            );
+            assert!(costs[1] < costs[0] && costs[2] < 0.8 * costs[1] && costs[3] < costs[2], "{format}: {costs:?}");
+        }
+    }
 }

@@ -1,21 +1,29 @@
-//! Quantization: calibrated, block by block, resumable, and measured on text that it did not fit.
+//! Makes decoders smaller: calibrated, block by block, resumable, and measured on text that was not fitted.
 
 mod blocks;
+mod budget;
 mod calibration;
 mod encode;
+mod export;
+mod folding;
 mod gptq;
+mod inputs;
+mod measure;
+mod one_grid;
 mod optimize;
-mod report;
+mod prune;
+mod survey;
 mod text;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hone_graph::Device;
-use hone_io::Progress;
-use hone_kernels::{Grid, Kernels};
-
-pub use optimize::{Outcome, optimize};
+pub use budget::Budget;
+pub use export::{Export, Scheme, Target, export};
+pub use hone_train::Resources;
+pub use one_grid::{DEFAULT_CALIBRATION_TOKENS, Settings, optimize};
+pub use optimize::{Effort, Goal, Outcome, Request, TaskGate, optimize_for};
+pub use prune::{Pruning, Sparsity, prune};
+pub use text::TextOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -37,33 +45,6 @@ impl Method {
     }
 }
 
-pub const DEFAULT_CALIBRATION_TOKENS: usize = 32_768;
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub grid: Grid,
-    pub method: Method,
-    /// Text to fit on. Without it, the model writes its own.
-    pub calibration: Option<PathBuf>,
-    pub calibration_tokens: usize,
-    /// Text to measure on. Without it, the end of the calibration text is kept out for that.
-    pub held_out: Option<PathBuf>,
-    /// Which columns of those two to read, and whether to pass over bad rows.
-    pub fields: hone_io::rows::FieldNames,
-    pub skips_bad_rows: bool,
-    pub seed: u64,
-    pub output: PathBuf,
-}
-
-/// Where a job runs, and whom it tells.
-#[derive(Clone, Copy)]
-pub struct Resources<'a> {
-    pub device: &'a Arc<dyn Device>,
-    /// Rounding stays on the host whatever the device.
-    pub host: &'a Kernels,
-    pub progress: &'a dyn Progress,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -73,9 +54,21 @@ pub enum Error {
     #[error(transparent)]
     Device(#[from] hone_graph::DeviceError),
     #[error(transparent)]
+    Graph(#[from] hone_graph::NotDifferentiable),
+    #[error(transparent)]
     Engine(#[from] hone_engine::Error),
+    #[error(transparent)]
+    Eval(#[from] hone_eval::Error),
+    #[error(transparent)]
+    Train(#[from] hone_train::Error),
     #[error("{0}")]
     Refused(String),
+    /// The settings contradict each other or the model.
+    #[error("{0}")]
+    Usage(String),
+    /// No model meets the budget.
+    #[error("{0}")]
+    Unmet(String),
     #[error("{source}\nThe finished blocks are kept in {}; the same command resumes from them.", work.display())]
     Interrupted { source: Box<Error>, work: PathBuf },
 }

@@ -71,6 +71,9 @@ impl Step<'_> {
                 self.each_float_row(outputs, |row, out| kernels.activate(*kind, self.row(0, row), out))
             }
             Op::Scale(factor) => self.scale(&[*factor], outputs),
+            Op::Round { levels, step } => self.each_float_row(outputs, |row, out| {
+                out.iter_mut().zip(levels.rounded(self.row(0, row), *step)).for_each(|(out, x)| *out = x)
+            }),
             Op::Gain(gain) => self.scale(self.floats(*gain), outputs),
             Op::Multiply => {
                 self.each_float_row(outputs, |row, out| kernels.multiply(self.row(0, row), self.row(1, row), out))

@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use hone_graph::{Device, Plan};
+use hone_graph::{Device, Graph, PAGE_TOKENS, Plan};
+use hone_io::machine::Memory;
 use hone_models::{Checkpoint, Codec, Generation, Task};
 
 use crate::{
@@ -49,6 +50,25 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
+    fn step_tokens(&self) -> usize {
+        Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING)
+    }
+
+    /// The least `max_memory` under which a decoder runs so many streams of `context` tokens each, in a process that
+    /// holds `resident` bytes before any weight.
+    pub fn memory_for(&self, graph: &Graph, device: &dyn Device, [context, streams]: [usize; 2], resident: u64) -> u64 {
+        let plans = [Plan::new(graph.clone(), self.load.fusion, |format| device.takes_int8(format))];
+        let (kv_bytes, memory) =
+            (graph.kv_bytes_per_token(self.load.kv_type), Memory { resident, machine: None, cgroup: None });
+        let suffices = |limit: u64| {
+            MemoryPlan::new(&plans, kv_bytes, self.step_tokens(), context, Some(limit), memory).is_ok_and(|plan| {
+                let has_states = plan.states == 0 || plan.states / 4 >= streams.min(Limits::RUNNING);
+                has_states && plan.kv_pages >= context.div_ceil(PAGE_TOKENS).saturating_mul(streams)
+            })
+        };
+        1 + (0..56).rev().fold(0, |short, bit| if suffices(short | 1 << bit) { short } else { short | 1 << bit })
+    }
+
     /// What would fit, or why nothing does. No weight is read.
     pub fn fit(
         &self,
@@ -62,14 +82,14 @@ impl EngineOptions {
         }
         draft.map(|draft| DraftModel::check(draft, model)).transpose()?;
         let graphs = || std::iter::once(model).chain(draft).map(|checkpoint| &checkpoint.graph);
-        let plan = |graph: &hone_graph::Graph| Plan::new(graph.clone(), self.load.fusion, |f| device.takes_int8(f));
+        let plan = |graph: &Graph| Plan::new(graph.clone(), self.load.fusion, |f| device.takes_int8(f));
         let kv_bytes_per_token = graphs().map(|graph| graph.kv_bytes_per_token(self.load.kv_type)).sum();
-        let step_tokens = Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING);
+        let step_tokens = self.step_tokens();
         let context = self.context.unwrap_or(model.context);
         let plans: Vec<_> = graphs().map(plan).collect();
         // An encoder reads its source at once, however long it is.
         let most_rows = step_tokens + if model.graph.has_source() { context } else { 0 };
-        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, most_rows, context, self.max_memory)?;
+        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, most_rows, context, self.max_memory, Memory::now())?;
         if let Some(asked) = self.context.filter(|&asked| asked > memory.kv_tokens()) {
             return Err(Error::ContextBeyondMemory { asked, fits: memory.kv_tokens(), limit: memory.limit });
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hone_graph::{Batch, Buffer, Graph, PAGE_TOKENS, Stage, ValueId};
+use hone_graph::{Batch, Buffer, Device, Graph, PAGE_TOKENS, Stage, ValueId};
 
 use crate::{Model, Result};
 
@@ -91,6 +91,17 @@ impl<'a> Layerwise<'a> {
     /// The hidden state after a block.
     pub fn state(&self, window: usize) -> &Buffer {
         self.states(window).next().expect("the window has passed a stage")
+    }
+
+    /// Takes the states of `from`, as if `stage` had left them unchanged. It must carry on the like of what it is given.
+    pub fn skip(&mut self, stage: Stage, from: &Self, device: &dyn Device) -> Result<()> {
+        let states = from.windows().flat_map(|window| from.states(window)).map(|state| device.download(state));
+        let mut states = states.collect::<Result<Vec<_>, _>>()?.into_iter();
+        self.restore(stage, |_| Ok(device.upload(states.next().unwrap_or_default())?))
+    }
+
+    pub fn batch(&self, window: usize) -> &Batch {
+        &self.batches[window]
     }
 
     /// Sets the states after `stage` in that order, window by window, each from its number of floats.

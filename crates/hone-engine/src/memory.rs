@@ -34,6 +34,7 @@ impl MemoryPlan {
         step_tokens: usize,
         context: usize,
         asked: Option<u64>,
+        memory: machine::Memory,
     ) -> Result<Self> {
         // Huge pages round each mapping up.
         let resident = |bytes: u64| bytes + bytes / 32;
@@ -42,7 +43,6 @@ impl MemoryPlan {
             // The device may keep a product's input in a second form.
             (plan.scratch_bytes(step_tokens, Limits::RUNNING) * 3 / 2 + logits) as u64
         };
-        let memory = machine::Memory::now();
         let weights = plans.iter().map(|plan| plan.graph.resident_bytes()).sum();
         let buffers = memory.resident + plans.iter().map(step_bytes).sum::<u64>();
         let (fixed, kv_page_bytes) = (resident(weights) + buffers, (kv_bytes_per_token * PAGE_TOKENS).max(1) as u64);

@@ -87,6 +87,12 @@ impl Side {
         })
     }
 
+    pub(crate) fn of(evaluation: &Evaluation, run: usize) -> Self {
+        let own = &evaluation.runs[run];
+        let run = StoredRun { name: own.name.clone(), metrics: own.metrics.clone(), disparate_impact_ratio: None };
+        Self { path: PathBuf::new(), command: evaluation.command.into(), run, outcomes: own.outcomes.clone() }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

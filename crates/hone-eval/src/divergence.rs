@@ -40,7 +40,7 @@ struct Totals {
     agreements: f64,
 }
 
-/// The models must have the same shapes. The original keeps its cache in f32, and the changed one runs as served.
+/// The models must have one vocabulary. Blocks are compared where theirs are alike. The original keeps its cache in f32, and the changed one runs as served.
 pub fn compare(
     original: &Checkpoint,
     changed: &Checkpoint,
@@ -52,11 +52,25 @@ pub fn compare(
         let options = LoadOptions { kv_type, ..LoadOptions::default() };
         Model::load_changed(checkpoint.graph.stage(stage), &checkpoint.tensors, device, options, |_| Ok(None))
     };
-    let stages = original.graph.stages();
+    let mut stages = original.graph.stages();
     progress.begin("Measuring the loss", (stages.len() * windows.len()) as u64);
     let (mut truth, mut ours) = (Layerwise::new(&original.graph, windows), Layerwise::new(&changed.graph, windows));
     let all_tokens = truth.tokens() as f64;
     let (mut blocks, mut totals) = (Vec::new(), Vec::new());
+    let carried = |model: &Checkpoint| {
+        let (graph, stages) = (&model.graph, model.graph.stages().into_iter().filter(|&stage| stage != Stage::Head));
+        Vec::from_iter(stages.flat_map(|stage| graph.carried_after(stage)).map(|id| (id, graph.value(id))))
+    };
+    if carried(original) != carried(changed) {
+        for (model, text, kv_type) in [(original, &mut truth, KvType::F32), (changed, &mut ours, KvType::default())] {
+            for stage in model.graph.stages().into_iter().filter(|&stage| stage != Stage::Head) {
+                let mut stage = load(model, stage, kv_type)?;
+                text.windows().try_for_each(|window| text.advance(&mut stage, window).map(drop))?;
+                progress.advance(windows.len() as u64 / 2);
+            }
+        }
+        stages = vec![Stage::Head];
+    }
     for stage in stages {
         let (mut exact, mut rough) = (load(original, stage, KvType::F32)?, load(changed, stage, KvType::default())?);
         let mut error = StageError::default();

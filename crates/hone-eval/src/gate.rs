@@ -42,6 +42,12 @@ impl fmt::Display for Verdict {
     }
 }
 
+impl fmt::Display for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
 fn holds(value: f64, sign: &str, bound: f64) -> bool {
     // A sum of weighted shares may miss its mark by a rounding error.
     let is_equal = (value - bound).abs() <= 1e-12 * bound.abs();
@@ -88,6 +94,10 @@ impl Gate {
     fn unknown<'a>(&self, known: impl Iterator<Item = &'a str>) -> Error {
         let known = known.collect::<Vec<_>>().join(", ");
         Error::Usage(format!("--require {}: {} is not among the figures, which are: {known}", self.text, self.metric))
+    }
+
+    pub(crate) fn check_among(&self, known: &[&str]) -> Result<()> {
+        if known.contains(&&self.metric[..]) { Ok(()) } else { Err(self.unknown(known.iter().copied())) }
     }
 
     /// A figure that is not defined meets nothing.

@@ -21,7 +21,7 @@ pub use data::Data;
 pub use divergence::{Divergence, StageError, compare};
 pub use evaluation::Evaluation;
 pub use gate::{Gate, Verdict};
-pub use profile::{Profile, Rates, Run};
+pub use profile::{KernelRate, KernelRates, Profile, Rates, Run, SavedProfile, kernel_rates, stand_in};
 pub use speed::{WORKLOADS, Workload, median};
 pub use subject::{Bench, Subject};
 

@@ -1,8 +1,8 @@
-//! The pass that puts adapters on a graph's products.
+//! The passes that put adapters on a graph's products, and rounding before them.
 
 use std::collections::HashMap;
 
-use crate::{Graph, LowRank, Node, Op, WeightId, WeightInfo};
+use crate::{Graph, Levels, LowRank, Node, Op, WeightId, WeightInfo};
 
 impl Graph {
     pub fn add_weight(&mut self, info: WeightInfo) -> WeightId {
@@ -26,6 +26,18 @@ impl Graph {
             let (inputs, outputs) = (vec![node.inputs[0], plain], std::mem::replace(&mut node.outputs, vec![plain]));
             let adapt = Node { op: Op::Adapt(changes), inputs, outputs, stage: node.stage };
             self.nodes.extend([node, adapt]);
+        }
+    }
+
+    /// Rounds the input of each product whose matrix `step_of` answers for. Values keep their numbers.
+    pub fn round_inputs(&mut self, levels: Levels, step_of: impl Fn(&WeightInfo) -> Option<Option<f32>>) {
+        for mut node in std::mem::take(&mut self.nodes) {
+            if let Some(step) = node.op.matrices().first().and_then(|&matrix| step_of(self.weight(matrix))) {
+                let rounded = self.add_value(self.value(node.inputs[0]));
+                let inputs = vec![std::mem::replace(&mut node.inputs[0], rounded)];
+                self.nodes.push(Node { op: Op::Round { levels, step }, inputs, outputs: vec![rounded], ..node });
+            }
+            self.nodes.push(node);
         }
     }
 

@@ -40,7 +40,7 @@ impl Graph {
                 (values * size_of::<f32>(), 2 * values)
             }
             Op::Add | Op::Multiply | Op::Scale(_) | Op::Gain(_) => (0, main.width),
-            Op::Quantize | Op::Activation(_) | Op::Rotary(_) => (0, 3 * main.width),
+            Op::Quantize | Op::Round { .. } | Op::Activation(_) | Op::Rotary(_) => (0, 3 * main.width),
             Op::Route(_) | Op::Combine | Op::Pool(_) => (0, 2 * width(node.inputs[0])),
             Op::GatedLinear { .. } => (0, 4 * main.width),
             Op::Norm(norm) => (norm.group * size_of::<f32>(), 4 * main.width),

@@ -39,8 +39,10 @@ pub struct Backward {
     pub head: Option<Head>,
     /// By weight.
     pub is_trained: Vec<bool>,
-    /// By value: whether it depends on a trained weight.
+    /// By value: whether it depends on a trained weight or a watched value.
     pub has_gradient: Vec<bool>,
+    /// The values whose gradients a backward pass gives.
+    pub watched: Vec<ValueId>,
     writers: Vec<usize>,
     last_readers: Vec<Option<usize>>,
 }
@@ -74,7 +76,17 @@ impl Graph {
 
 impl Backward {
     /// With `has_logits`, the graph's first output is those.
-    pub fn new(mut graph: Graph, is_trained: Vec<bool>, has_logits: bool) -> Result<Self, NotDifferentiable> {
+    pub fn new(graph: Graph, is_trained: Vec<bool>, has_logits: bool) -> Result<Self, NotDifferentiable> {
+        Self::watching(graph, is_trained, has_logits, Vec::new())
+    }
+
+    /// The same, for the gradients of some values too. They may be inputs of the graph.
+    pub fn watching(
+        mut graph: Graph,
+        is_trained: Vec<bool>,
+        has_logits: bool,
+        watched: Vec<ValueId>,
+    ) -> Result<Self, NotDifferentiable> {
         if graph.adapters() > 1 {
             return Err(NotDifferentiable::SeveralAdapters);
         }
@@ -94,11 +106,12 @@ impl Backward {
         let (mut unreached, values) = (is_trained.clone(), graph.values.len());
         let (mut has_gradient, mut writers, mut last_readers) =
             (vec![false; values], vec![0; values], vec![None; values]);
+        watched.iter().for_each(|id| has_gradient[id.0] = true);
         for (index, node) in graph.nodes.iter_mut().enumerate() {
             let weights = node.op.weights();
             weights.iter().for_each(|id| unreached[id.0] = false);
             node.inputs.iter().for_each(|id| last_readers[id.0] = Some(index));
-            has_gradient[node.outputs[0].0] =
+            has_gradient[node.outputs[0].0] |=
                 weights.iter().any(|id| is_trained[id.0]) || node.inputs.iter().any(|id| has_gradient[id.0]);
             let Value { space, width, .. } = graph.values[node.outputs[0].0];
             let second = match &node.op {
@@ -119,7 +132,7 @@ impl Backward {
         of_head.flatten().for_each(|id| unreached[id.0] = false);
         match unreached.iter().position(|&is_unreached| is_unreached) {
             Some(index) => Err(NotDifferentiable::Unreached(graph.weights[index].name.clone())),
-            None => Ok(Self { graph, head, is_trained, has_gradient, writers, last_readers }),
+            None => Ok(Self { graph, head, is_trained, has_gradient, watched, writers, last_readers }),
         }
     }
 
@@ -131,7 +144,7 @@ impl Backward {
     /// Whether nothing in the forward pass reads a value after this node.
     pub fn is_done_with(&self, value: ValueId, node: usize) -> bool {
         let is_result = self.graph.outputs.contains(&value) || self.head.is_some_and(|head| head.input == value);
-        self.last_readers[value.0].is_none_or(|last| last <= node) && !is_result
+        self.last_readers[value.0].is_none_or(|last| last <= node) && !is_result && !self.graph.inputs.contains(&value)
     }
 
     /// Whether sequences that start alike can share that start, which needs a position to depend on it alone.
@@ -149,6 +162,7 @@ impl Backward {
         match &node.op {
             _ if !self.has_gradient[node.outputs[0].0] => Vec::new(),
             Op::Embed { .. } | Op::Rotary(_) | Op::Scale(_) | Op::Add | Op::Slice(_) | Op::Gather => Vec::new(),
+            Op::Round { .. } => Vec::new(),
             Op::Linear(_) | Op::Gain(_) => node.inputs.iter().copied().filter(|_| is_learning()).collect(),
             Op::ExpertLinear { .. } => node.inputs[usize::from(!is_learning())..].to_vec(),
             Op::Adapt(_) => vec![node.inputs[0], node.outputs[1]],
@@ -178,6 +192,7 @@ impl Backward {
         let mut wanted: Vec<_> = nodes.iter().flat_map(|node| self.reads(node)).collect();
         while let Some(value) = wanted.pop() {
             match &nodes[self.writer(value)] {
+                _ if self.graph.inputs.contains(&value) => {}
                 Node { op: Op::Activation(_) | Op::Multiply | Op::Norm(_) | Op::Scale(_), inputs, .. } => {
                     wanted.extend(inputs)
                 }

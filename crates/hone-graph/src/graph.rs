@@ -170,6 +170,11 @@ impl Graph {
         self.weights.iter().map(|weight| weight.bytes() as u64).sum()
     }
 
+    /// How many numbers its weights hold.
+    pub fn values_held(&self) -> usize {
+        self.weights.iter().map(|weight| weight.shape.values()).sum()
+    }
+
     pub fn kv_bytes_per_token(&self, kv_type: KvType) -> usize {
         self.cache_layers.iter().map(|shape| shape.bytes_per_token(kv_type)).sum()
     }

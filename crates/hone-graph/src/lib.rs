@@ -21,7 +21,9 @@ pub use cost::Cost;
 pub use device::{Buffer, Cache, Device, DeviceError, Program, ReadRows, SharedBytes, Weight};
 pub use differentiate::{Backward, Head, NotDifferentiable};
 pub use graph::{Form, Graph, Node, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
-pub use hone_kernels::{Activation, AdamW, Ceilings, Format, KvShape, KvType, PAGE_TOKENS, Pairing, Reach, Segment};
+pub use hone_kernels::{
+    Activation, AdamW, Ceilings, Format, KvShape, KvType, Levels, PAGE_TOKENS, Pairing, Reach, Segment,
+};
 pub use op::{Attention, DeltaRule, Index, LowRank, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice};
 pub use plan::{Fusion, Plan, Slot};
 pub use sampling::{Draw, Logprobs, Nudge, Query, Sampling, Steering};

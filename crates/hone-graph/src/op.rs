@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hone_kernels::{Activation, DeltaStep, Pairing, Reach};
+use hone_kernels::{Activation, DeltaStep, Levels, Pairing, Reach};
 
 use crate::WeightId;
 
@@ -208,6 +208,11 @@ pub enum Op {
     Combine,
     Activation(Activation),
     Scale(f32),
+    /// x → a step times the nearest level, as another engine would round it. Without a step, each row has its own.
+    Round {
+        levels: Levels,
+        step: Option<f32>,
+    },
     /// x → x times a weight, which is one number or one for each column.
     Gain(WeightId),
     Multiply,
@@ -259,6 +264,7 @@ impl Op {
             Self::Combine => "combine",
             Self::Activation(activation) => activation.name(),
             Self::Scale(_) => "scale",
+            Self::Round { .. } => "round",
             Self::Gain(_) => "gain",
             Self::Multiply => "multiply",
             Self::Add => "add",
@@ -278,6 +284,7 @@ impl Op {
             Self::Linear(_) | Self::GatedLinear { .. } | Self::Norm(_) | Self::AddNorm(_) => true,
             Self::Activation(_) | Self::Scale(_) | Self::Gain(_) | Self::Multiply | Self::Add | Self::Quantize => true,
             Self::Route(_) | Self::ExpertLinear { .. } | Self::Combine | Self::Slice(_) | Self::Adapt(_) => true,
+            Self::Round { .. } => true,
             Self::Embed { .. } | Self::Rotary(_) | Self::Gather | Self::Pool(_) => false,
             Self::CacheWrite { .. } | Self::Attention(_) | Self::RotaryCacheWrite { .. } => false,
             Self::Convolution { .. } | Self::DeltaRule { .. } => false,
@@ -329,7 +336,9 @@ impl Op {
             Self::Rotary(_) | Self::Combine | Self::Activation(_) | Self::Scale(_) | Self::Multiply | Self::Add => {
                 References::default()
             }
-            Self::Slice(_) | Self::Gather | Self::Pool(_) | Self::Quantize => References::default(),
+            Self::Slice(_) | Self::Gather | Self::Pool(_) | Self::Quantize | Self::Round { .. } => {
+                References::default()
+            }
         }
     }
 }

@@ -63,6 +63,7 @@ impl Interpreter<'_> {
             Op::Combine => vec![inputs[0].iter().zip(inputs[1]).map(|(x, route)| sum_experts(x, route)).collect()],
             Op::Activation(activation) => each_row(&|x| x.iter().map(|&x| activate(*activation, x)).collect()),
             Op::Scale(factor) => each_row(&|x| x.iter().map(|x| x * factor).collect()),
+            Op::Round { levels, step } => each_row(&|x| levels.rounded(x, *step).collect()),
             Op::Gain(gain) => {
                 each_row(&|x| x.iter().zip(self.weights[gain.0].iter().cycle()).map(|(x, g)| x * g).collect())
             }

@@ -9,8 +9,10 @@ pub struct Pack {
     pub batch: Batch,
     /// For each segment, the rows of the positions before it.
     pub histories: Vec<Vec<usize>>,
-    /// For each of the batch's outputs, the token whose log-probability is wanted.
-    pub targets: Vec<u32>,
+    /// For each of the batch's outputs, the tokens whose log-probabilities are wanted.
+    pub targets: Vec<Vec<u32>>,
+    /// The graph's, if it is one stage of a model.
+    pub inputs: Vec<Vec<f32>>,
     /// What logits are divided by.
     pub temperature: f32,
 }
@@ -47,8 +49,9 @@ pub trait Tape: Send {
     /// Without `keeping`, no backward pass can follow.
     fn forward(&mut self, pack: &Pack, keeping: Option<Keeping>) -> Result<Results, DeviceError>;
 
-    /// Adds to the gradients of the trained weights, for the pack that the last forward pass read.
-    fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<(), DeviceError>;
+    /// Adds to the gradients of the trained weights, for the pack that the last forward pass read. Gives the
+    /// gradients of the watched values, of which one that the loss does not reach is empty.
+    fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<Vec<Vec<f32>>, DeviceError>;
 
     /// The first node whose result has a NaN or an infinity.
     fn first_not_finite(&mut self, pack: &Pack) -> Result<Option<usize>, DeviceError>;

@@ -1,5 +1,6 @@
 //! The `hone` binary: argument parsing and printing only.
 
+mod calibrating;
 mod commands;
 mod decoding;
 mod log;
@@ -24,8 +25,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Quantize a model to a GGUF file, and measure what that cost
-    Optimize(commands::optimize::Args),
+    /// Make the best GGUF file within a limit on size, memory, loss or speed, and measure what that cost
+    Optimize(Box<commands::optimize::Args>),
     /// Serve models over OpenAI's and Triton's protocols, with metrics and a web page
     Serve(Box<commands::serve::Args>),
     /// Fine-tune a model on your data, and measure what that changed
@@ -33,6 +34,12 @@ enum Command {
     Tune(Box<commands::tune::Command>),
     /// Fold a LoRA adapter into its base
     Merge(commands::merge::Args),
+    /// Remove layers, heads, neurons or single weights, and measure what that cost
+    Prune(Box<commands::prune::Args>),
+    /// Train a smaller or a pruned model to answer as a teacher does
+    Distill(Box<commands::tune::distill::Args>),
+    /// Write a model for transformers, vLLM, llama.cpp or Ollama, and measure what that cost
+    Export(Box<commands::export::Args>),
     /// Talk to a model in the terminal
     Chat(Box<commands::chat::Args>),
     /// Turn texts into vectors, and show how alike they are
@@ -65,7 +72,10 @@ fn main() -> ExitCode {
     #[cfg(unix)]
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default()).ok();
     let result = match cli.command {
-        Command::Optimize(args) => commands::optimize::run(args),
+        Command::Optimize(args) => commands::optimize::run(*args),
+        Command::Prune(args) => commands::prune::run(*args),
+        Command::Distill(args) => commands::tune::distill::run(*args),
+        Command::Export(args) => commands::export::run(*args),
         Command::Serve(args) => commands::serve::run(*args),
         Command::Tune(command) => commands::tune::run(*command),
         Command::Merge(args) => commands::merge::run(args),
@@ -90,8 +100,14 @@ fn main() -> ExitCode {
             terminal::say(format_args!("error: {error}"));
             let is_usage = error.is::<options::Usage>()
                 || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)))
-                || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)));
-            ExitCode::from(if error.is::<results::Unmet>() { 3 } else { 1 + u8::from(is_usage) })
+                || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)))
+                || matches!(
+                    error.downcast_ref(),
+                    Some(hone_compress::Error::Usage(_) | hone_compress::Error::Eval(hone_eval::Error::Usage(_)))
+                );
+            let is_unmet =
+                error.is::<results::Unmet>() || matches!(error.downcast_ref(), Some(hone_compress::Error::Unmet(_)));
+            ExitCode::from(if is_unmet { 3 } else { 1 + u8::from(is_usage) })
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use hone_cpu::Cpu;
 use hone_engine::{EngineOptions, LoadOptions};
-use hone_graph::KvType;
+use hone_graph::{Format, KvType};
 use hone_io::rows::FieldNames;
 use hone_models::{Adapter, Checkpoint, Hub};
 
@@ -203,5 +203,30 @@ impl EngineArgs {
 
     pub fn open_draft(&self) -> Result<Option<Checkpoint>> {
         self.draft.clone().map(|model| ModelArg { model }.open()).transpose()
+    }
+}
+
+/// A number within `range`.
+pub fn between<T>(
+    range: std::ops::RangeInclusive<T>,
+) -> impl Fn(&str) -> std::result::Result<T, String> + Clone + Send + Sync
+where
+    T: std::str::FromStr + PartialOrd + std::fmt::Display + Clone + Send + Sync,
+{
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("write a number from {} to {}", range.start(), range.end()))
+    }
+}
+
+/// One of the formats that `is_allowed`, by its name in GGUF.
+pub fn format_among(
+    is_allowed: fn(Format) -> bool,
+) -> impl Fn(&str) -> std::result::Result<Format, String> + Clone + Send + Sync {
+    move |text| {
+        let names = Format::ALL.into_iter().filter(|&own| is_allowed(own)).map(|own| own.name().to_lowercase());
+        Format::named(text)
+            .filter(|&own| is_allowed(own))
+            .ok_or_else(|| format!("choose from {}", Vec::from_iter(names).join(", ")))
     }
 }

@@ -12,7 +12,7 @@ use crate::terminal::{print, say};
 
 /// A gate or a budget that was not met. It exits with 3.
 #[derive(Debug)]
-pub struct Unmet(String);
+pub struct Unmet(pub String);
 
 impl std::fmt::Display for Unmet {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

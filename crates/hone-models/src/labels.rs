@@ -23,7 +23,7 @@ pub struct Labels {
     /// Empty for a model that does not classify.
     pub names: Vec<String>,
     pub(crate) pooling: Pooling,
-    scoring: Scoring,
+    pub scoring: Scoring,
 }
 
 impl Default for Labels {

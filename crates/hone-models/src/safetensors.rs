@@ -82,18 +82,41 @@ pub(crate) fn read_into(mut file: Opened<'_>, tensors: &mut StoredTensors) -> Re
     Ok(())
 }
 
-/// Writes tensors of floats, of which only one is in memory at a time, and then `copies` as they are.
-pub(crate) fn write(path: &Path, mut tensors: Vec<(String, Tensor)>, copies: &[Stored]) -> Result<()> {
+/// A tensor to write, whose bytes are made when their turn comes.
+pub(crate) struct Entry {
+    pub name: String,
+    pub dtype: Dtype,
+    pub dims: Vec<usize>,
+    pub bytes: Box<dyn Fn() -> Result<Vec<u8>>>,
+}
+
+impl Entry {
+    pub(crate) fn of_floats((name, tensor): (String, Tensor)) -> Self {
+        let dtype = match tensor.format {
+            Format::F16 => Dtype::F16,
+            Format::Bf16 => Dtype::BF16,
+            _ => Dtype::F32,
+        };
+        let (own_name, dims) = (name.clone(), tensor.dims.clone());
+        let bytes = move || {
+            let bytes = Some(tensor.read(0..tensor.rows())?).filter(|bytes| tensor.format.all_finite(bytes));
+            bytes.ok_or_else(|| Error::NotFinite(own_name.clone()))
+        };
+        Self { name, dtype, dims, bytes: Box::new(bytes) }
+    }
+
+    pub(crate) fn copying(stored: &Stored) -> Self {
+        let Stored { name, dtype, dims, extent } = stored.clone();
+        Self { name, dtype, dims, bytes: Box::new(move || extent.read_all()) }
+    }
+}
+
+/// Only one tensor is in memory at a time.
+pub(crate) fn write(path: &Path, mut entries: Vec<Entry>) -> Result<()> {
     // The widest first leaves each aligned.
-    tensors.sort_by(|a, b| (b.1.format.bytes(1), &a.0).cmp(&(a.1.format.bytes(1), &b.0)));
-    let dtype = |format| match format {
-        Format::F16 => Dtype::F16,
-        Format::Bf16 => Dtype::BF16,
-        _ => Dtype::F32,
-    };
-    let floats = tensors.iter().map(|(name, tensor)| (name, dtype(tensor.format), &tensor.dims));
+    entries.sort_by(|a, b| (b.dtype.bitsize(), &a.name).cmp(&(a.dtype.bitsize(), &b.name)));
     let (mut header, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
-    for (name, dtype, dims) in floats.chain(copies.iter().map(|copy| (&copy.name, copy.dtype, &copy.dims))) {
+    for Entry { name, dtype, dims, .. } in &entries {
         let start = end;
         end += dims.iter().product::<usize>() * dtype.bitsize() / 8;
         header[name] = json!({"dtype": dtype, "shape": dims, "data_offsets": [start, end]});
@@ -101,10 +124,6 @@ pub(crate) fn write(path: &Path, mut tensors: Vec<(String, Tensor)>, copies: &[S
     let (mut header, mut file) = (header.to_string().into_bytes(), AtomicFile::create(path)?);
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
-    for (name, tensor) in &tensors {
-        let bytes = Some(tensor.read(0..tensor.rows())?).filter(|bytes| tensor.format.all_finite(bytes));
-        file.write(&bytes.ok_or_else(|| Error::NotFinite(name.clone()))?)?;
-    }
-    copies.iter().try_for_each(|copy| Ok::<_, Error>(file.write(&copy.extent.read_all()?)?))?;
+    entries.iter().try_for_each(|entry| Ok::<_, Error>(file.write(&(entry.bytes)()?)?))?;
     Ok(file.commit()?)
 }

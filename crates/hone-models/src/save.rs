@@ -1,4 +1,4 @@
-//! Gives a model new values, and writes it in the form that it was read from.
+//! Writes a model as a folder or as a GGUF file.
 
 use std::path::Path;
 
@@ -9,24 +9,22 @@ use serde_json::Value as Json;
 use crate::architecture::rotary::CONSTANTS;
 use crate::family::Naming;
 use crate::folder::{CONFIG, WEIGHTS};
-use crate::tensors::Tensor;
-use crate::{Checkpoint, Error, Result, gguf, safetensors};
+use crate::safetensors::Entry;
+use crate::{Checkpoint, Compressed, Error, Result, gguf, safetensors, stays_float};
 
 pub(crate) fn write_json(path: &Path, json: &Json) -> Result<()> {
     Ok(write_atomically(path, format!("{json:#}\n").as_bytes())?)
 }
 
-impl Checkpoint {
-    /// Replaces the values of one of the graph's weights. `format` is a float format.
-    pub fn set_values(&mut self, name: &str, format: Format, values: Vec<f32>) {
-        for weight in self.graph.weights.iter_mut().filter(|weight| weight.name == name) {
-            weight.format = format;
-        }
-        if let Some(tensor) = self.tensors.by_name.get_mut(name) {
-            *tensor = Tensor::holding(format, tensor.dims.clone(), values);
-        }
+fn dtype_name(format: Format) -> &'static str {
+    match format {
+        Format::Bf16 => "bfloat16",
+        Format::F16 => "float16",
+        _ => "float32",
     }
+}
 
+impl Checkpoint {
     pub(crate) fn naming(&self) -> Result<Naming> {
         let own = self.body.origin.as_ref().map(|origin| origin.mapped.naming);
         own.map_or_else(|| Ok(Naming::of_gguf(&self.body.settings(&self.tensors)?)), Ok)
@@ -34,6 +32,10 @@ impl Checkpoint {
 
     /// Writes a model without adapters as a folder that `transformers` loads. Quantized weights become F16.
     pub fn write_folder(&self, folder: &Path) -> Result<()> {
+        self.write_folder_as(folder, None)
+    }
+
+    pub(crate) fn write_folder_as(&self, folder: &Path, compressed: Option<&Compressed>) -> Result<()> {
         let Some(origin) = self.body.origin.as_ref().filter(|_| !self.has_adapters()) else {
             return Err(Error::Unsupported(format!("writing {} as a folder", self.name)));
         };
@@ -52,18 +54,24 @@ impl Checkpoint {
         for dense in &self.embedding.dense {
             let take =
                 |part| Some((format!("linear.{part}"), tensors.by_name.remove(&format!("{}.{part}", dense.name))?));
-            let own = ["weight", "bias"].into_iter().filter_map(take).collect();
-            safetensors::write(&place(&format!("{}/{WEIGHTS}", dense.folder))?, own, &[])?;
+            let own = ["weight", "bias"].into_iter().filter_map(take).map(Entry::of_floats).collect();
+            safetensors::write(&place(&format!("{}/{WEIGHTS}", dense.folder))?, own)?;
         }
         let names = tensors.by_name.keys().filter(|name| !CONSTANTS.contains(&&name[..]));
-        let named = names.map(|name| naming.in_folder(&settings, name, &tensors)).collect::<Result<Vec<_>>>()?.concat();
-        let dtype = match named.iter().max_by_key(|(_, tensor)| tensor.rows() * tensor.columns()).map(|(_, t)| t.format)
-        {
-            Some(Format::Bf16) => "bfloat16",
-            Some(Format::F16) => "float16",
-            _ => "float32",
-        };
-        safetensors::write(&place(WEIGHTS)?, named, &origin.other_parts)?;
+        let (mut entries, mut largest) =
+            (Vec::from_iter(origin.other_parts.iter().map(Entry::copying)), (0, "float32"));
+        for name in names {
+            if let Some(compressed) = compressed.filter(|own| own.steps.contains_key(name)) {
+                entries.extend(compressed.entries(name, &naming, &settings, &tensors)?);
+                continue;
+            }
+            for (name, tensor) in naming.in_folder(&settings, name, &tensors)? {
+                largest = largest.max((tensor.rows() * tensor.columns(), dtype_name(tensor.format)));
+                entries.push(Entry::of_floats((name, tensor)));
+            }
+        }
+        let dtype = largest.1;
+        safetensors::write(&place(WEIGHTS)?, entries)?;
         let mut config = origin.config.clone();
         for part in ["", "/text_config"] {
             if let Some(fields) = config.pointer_mut(part).and_then(Json::as_object_mut) {
@@ -74,17 +82,21 @@ impl Checkpoint {
                     .for_each(|(_, old)| *old = dtype.into());
             }
         }
+        if let Some(compressed) = compressed {
+            config["quantization_config"] = compressed.config(self)?;
+        }
         write_json(&place(CONFIG)?, &config)
     }
 
-    /// Writes a model without adapters as a GGUF file, with each tensor in the format that it has.
+    /// Writes a model without adapters as a GGUF file, with each matrix in the format that it has.
     pub fn write_gguf(&self, path: &Path) -> Result<()> {
-        let (tensors, mut metadata) = (self.tensor_list()?, self.gguf_metadata()?);
-        let share =
-            |format: &Format| tensors.iter().filter(|t| t.format == *format).map(|t| t.shape.values()).sum::<usize>();
-        gguf::set_file_type(&mut metadata, Format::ALL.into_iter().max_by_key(share).unwrap_or(Format::F32));
+        let mut model = self.clone();
+        // llama.cpp takes norms and the like in no other format.
+        self.graph.weights.iter().filter(|own| stays_float(own)).for_each(|own| model.convert(&own.name, Format::F32));
+        let (tensors, mut metadata) = (model.tensor_list()?, model.gguf_metadata()?);
+        gguf::set_file_type(&mut metadata, gguf::main_format(&tensors));
         let mut writer = gguf::Writer::create(path, &metadata, &tensors)?;
-        tensors.iter().try_for_each(|tensor| writer.write_tensor(&self.tensors.read(&tensor.name)?))?;
+        tensors.iter().try_for_each(|tensor| writer.write_tensor(&model.tensors.read(&tensor.name)?))?;
         writer.finish()
     }
 }

@@ -93,13 +93,16 @@ impl Estimate {
         let trained_values: usize = blueprint.trained().map(|(_, weight)| weight.shape.values()).sum();
         let stored: u64 = blueprint.trained().map(|(_, weight)| weight.bytes() as u64).sum();
         // The value, its gradient, two moments and the best so far; then the copies that are rounded, frozen or sampled from.
-        let copies = u64::from(blueprint.keeping.as_bf16) + u64::from(has_reference) + 1;
+        let copies = u64::from(blueprint.keeping.as_bf16)
+            + u64::from(has_reference)
+            + 1
+            + u64::from(!blueprint.roundings.is_empty());
         let weights =
             backward.graph.resident_bytes().saturating_sub(stored) + 20 * trained_values as u64 + copies * stored;
         Self {
             bytes: Memory::now().resident + weights + activations + logits,
             trained_values,
-            all_values: backward.graph.weights.iter().map(|weight| weight.shape.values()).sum(),
+            all_values: backward.graph.values_held(),
             step_rows: read + learnt * LEARNING_COST[usize::from(is_full)],
             example_rows: (if added > 0 { read } else { learnt }) / batch as f64,
         }

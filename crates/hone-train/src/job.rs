@@ -4,14 +4,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use hone_graph::{Format, Part};
-use hone_io::{WorkFolder, bytes_text, machine};
-use hone_models::Checkpoint;
+use hone_io::{IoContext, WorkFolder, bytes_text, machine};
+use hone_models::{Checkpoint, Task};
 use hone_report::{FileRecord, Report};
 use serde_json::json;
 
 use crate::estimate::{self, Estimate, duration_text};
 use crate::objectives::{self, Objective, Pupil};
-use crate::output::Output;
+use crate::output::{Output, QUANTIZED};
 use crate::recipe::{Recipe, Scope};
 use crate::trial::{self, History, Trial, Values};
 use crate::{Error, Learner, Method, Resources, Result, Reward, Schedule, Sequence, Settings, drift, report, search};
@@ -34,6 +34,7 @@ type Opener<'a> = &'a dyn Fn(u64) -> Result<Checkpoint, hone_models::Error>;
 
 pub(crate) struct Job<'a> {
     open: Opener<'a>,
+    pub teacher: Option<&'a Checkpoint>,
     pub source: Checkpoint,
     pub settings: &'a Settings,
     pub resources: Resources<'a>,
@@ -51,27 +52,58 @@ pub(crate) struct Job<'a> {
 
 /// Writes `settings.output` with its report. It appears only once it is whole, and has been opened again.
 pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> Result<Outcome> {
+    run(open, None, settings, resources)
+}
+
+/// The same for [`Method::Distill`].
+pub fn distill(
+    teacher: &Checkpoint,
+    student: &Checkpoint,
+    settings: &Settings,
+    resources: Resources<'_>,
+) -> Result<Outcome> {
+    let (mut settings, open) = (settings.clone(), |_| Ok(student.clone()));
+    if teacher.task == Task::ClassifyText {
+        let like = Settings {
+            method: Method::Classify { label_field: None, multi_label: false, target_accuracy: 0.0 },
+            ..settings.clone()
+        };
+        (settings.schedule.batch, settings.schedule.epochs) = (Some(like.batch()), Some(like.epochs()));
+    }
+    run(&open, Some(teacher), &settings, resources)
+}
+
+fn run(
+    open: Opener<'_>,
+    teacher: Option<&Checkpoint>,
+    settings: &Settings,
+    resources: Resources<'_>,
+) -> Result<Outcome> {
     let (started, source, data) = (Instant::now(), open(settings.seed)?, &settings.data);
     let scope = Scope::of(&source, settings)?;
-    let paths = source.files.iter().chain([&data.path]).chain(&data.validation).chain(&data.drift_text);
+    let teachers = teacher.iter().flat_map(|teacher| &teacher.files).filter(|file| !source.files.contains(file));
+    let models: Vec<_> = source.files.iter().chain(teachers).cloned().collect();
+    let paths = models.iter().chain([&data.path]).chain(&data.validation).chain(&data.drift_text);
     let output = Output::new(&settings.output, &Vec::from_iter(paths.map(|path| path.as_path())))?;
     let general = data.drift_text.as_deref().map(|path| hone_io::read_text(path, MAX_DRIFT_BYTES)).transpose()?;
-    let objective = objectives::read(&source, settings, resources)?;
+    let objective = objectives::read(&source, teacher, settings, resources)?;
     let (census, steps) = (objective.census(), settings.steps(objective.census().training));
     check_schedule(settings, census.held_out, steps)?;
     let recipes = search::recipes(Recipe::usual(&source, settings, scope, steps), settings, steps)?;
     let largest = recipes.iter().rev().max_by_key(|recipe| recipe.rank).unwrap_or(&recipes[0]);
-    let (model, blueprint) = largest.prepare(source.clone(), settings, scope, &*objective)?;
+    let (model, blueprint) = largest.prepare(source.clone(), settings, scope, &*objective, resources.host.isa())?;
     let has_reference = matches!(settings.method, Method::Dpo { .. } | Method::Grpo(_) | Method::Ppo(_));
-    let estimate = Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference);
+    let mut estimate = Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference);
+    estimate.bytes += teacher.map_or(0, |teacher| teacher.graph.resident_bytes());
     let drift = drift::sequences(&model, objective.outputs(), general.as_deref().unwrap_or(drift::GENERAL_TEXT))?;
 
-    let files = source.files.iter().chain(&data.drift_text).filter(|file| file.is_file());
+    let files = models.iter().chain(&data.drift_text).filter(|file| file.is_file());
     let inputs = [files.map(|file| FileRecord::of(file)).collect::<Result<_, _>>()?, census.files.clone()].concat();
-    let identity = identity_of(settings, &inputs);
+    let identity = identity_of(settings, &inputs, source.graph.blocks());
     let runs = recipes.len() + settings.seeds - 1;
     let job = Job {
         open,
+        teacher,
         source,
         settings,
         resources,
@@ -122,13 +154,13 @@ pub fn tune(open: Opener<'_>, settings: &Settings, resources: Resources<'_>) -> 
 }
 
 /// The options for memory are left out, so that a run which ran out of it can go on with less.
-fn identity_of(settings: &Settings, inputs: &[FileRecord]) -> String {
+fn identity_of(settings: &Settings, inputs: &[FileRecord], blocks: usize) -> String {
     let schedule =
         Schedule { micro_batch: None, no_packing: false, activation_memory: None, ..settings.schedule.clone() };
     // What came through a pipe may be different each time.
     let mut paths = [&settings.data.path].into_iter().chain(&settings.data.validation).chain(&settings.data.drift_text);
     let once = paths.any(|path| !path.is_file() && !path.is_dir()).then(|| fastrand::u64(..));
-    let all = json!([VERSION, inputs, Settings { schedule, ..settings.clone() }, settings.seed, once]);
+    let all = json!([VERSION, inputs, blocks, Settings { schedule, ..settings.clone() }, settings.seed, once]);
     hone_io::Sha256::of(all.to_string().as_bytes())
 }
 
@@ -195,8 +227,13 @@ impl Job<'_> {
     }
 
     fn train(&self, recipe: Recipe, number: usize, work: &WorkFolder, says_time: bool) -> Result<(History, Values)> {
-        let (model, blueprint) =
-            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+        let (model, blueprint) = recipe.prepare(
+            (self.open)(recipe.seed)?,
+            self.settings,
+            self.scope,
+            &*self.objective,
+            self.resources.host.isa(),
+        )?;
         let mut pupil = Pupil { learner: blueprint.load(&model, self.resources.device)?, reference: None };
         let start = self.read_start(&mut pupil.learner, says_time.then(|| self.runs - number))?.0;
         self.objective.begin(&mut pupil)?;
@@ -248,20 +285,29 @@ impl Job<'_> {
             }
         }
         let (best, draft) = (report::winner(&finished[..tried])?, work.path().join("draft"));
-        self.write(finished[best].0, values, (work, &format!("values-{best}")), &draft)?;
-        Ok((report::of_tuning(self, &finished, tried, best, Output::weights_in(&draft)?), draft))
+        let result = self.write(finished[best].0, values, (work, &format!("values-{best}")), &draft)?;
+        let mut report = report::of_tuning(self, &finished, tried, best, Output::weights_in(&draft)?);
+        if let Some((teacher, result)) = self.teacher.zip(result) {
+            report::add_teacher(&mut report, [teacher, &result], self.objective.against_teacher(&result)?);
+        }
+        Ok((report, draft))
     }
 
-    /// Without `values`, they are in this piece of the work.
+    /// Without `values`, they are in this piece of the work. Gives a whole model as it was read again.
     fn write(
         &self,
         recipe: Recipe,
         values: Option<Values>,
         (work, piece): (&WorkFolder, &str),
         draft: &Path,
-    ) -> Result<()> {
-        let (mut model, blueprint) =
-            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+    ) -> Result<Option<Checkpoint>> {
+        let (mut model, blueprint) = recipe.prepare(
+            (self.open)(recipe.seed)?,
+            self.settings,
+            self.scope,
+            &*self.objective,
+            self.resources.host.isa(),
+        )?;
         let lens = blueprint.trained().map(|(_, weight)| weight.shape.values()).collect();
         let values = values.or_else(|| Some(trial::load::<()>(work, piece, lens)?.1.collect()));
         blueprint.store(
@@ -270,9 +316,14 @@ impl Job<'_> {
         );
         if self.scope.writes_adapter {
             model.write_adapter(draft)?;
-            return Ok(hone_models::Adapter::open(draft, &hone_models::Hub::from_env(), &hone_io::Quiet).map(drop)?);
+            return Ok(hone_models::Adapter::open(draft, &hone_models::Hub::from_env(), &hone_io::Quiet).map(|_| None)?);
+        }
+        if self.settings.weights.qat.is_some() {
+            std::fs::create_dir_all(draft).doing("create", draft)?;
+            model.write_gguf(&draft.join(QUANTIZED))?;
+            return Ok(Some(Checkpoint::open_path(&draft.join(QUANTIZED))?));
         }
         model.merged(|_| if self.scope.as_bf16 { Format::Bf16 } else { Format::F32 })?.write_folder(draft)?;
-        Ok(Checkpoint::open_path(draft).map(drop)?)
+        Ok(Some(Checkpoint::open_path(draft)?))
     }
 }

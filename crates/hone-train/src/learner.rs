@@ -1,6 +1,6 @@
 //! A model on a device that can read sequences, take their loss's gradient, and move its weights by it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use hone_engine::{LoadOptions, Model};
@@ -11,7 +11,7 @@ use hone_graph::{
 use hone_models::Checkpoint;
 
 use crate::losses::Loss;
-use crate::{Error, Packing, Reading, Result, Sequence};
+use crate::{Error, Packing, Reading, Result, Rounding, Sequence};
 
 /// Products gain nothing from more rows than this, and lose much with fewer than that.
 const PACK_TOKENS: (usize, usize) = (128, 1024);
@@ -39,14 +39,18 @@ pub struct Blueprint {
     pub keeping: Keeping,
     /// What logits are divided by.
     pub temperature: f32,
+    /// By name: the trained weights that products read rounded, and those whose learning rate is multiplied.
+    pub(crate) roundings: Arc<HashMap<String, Rounding>>,
+    pub(crate) paces: HashMap<String, f32>,
 }
 
 impl Blueprint {
-    /// A model with an adapter trains that and any classifier's head, and one without trains all its weights.
+    /// A model with an adapter trains that and any classifier's head, and one without trains all its floats.
     pub fn new(model: &Checkpoint, outputs: Outputs, as_bf16: bool, activation_bytes: Option<u64>) -> Result<Self> {
         let (mut graph, adapter) = (model.graph.clone(), HashSet::<String>::from_iter(model.adapter_weights()));
         let learns = |name: &String| adapter.is_empty() || adapter.contains(name) || name.starts_with("cls.");
-        let mut is_trained: Vec<_> = graph.weights.iter().map(|weight| learns(&weight.name)).collect();
+        let mut is_trained: Vec<_> =
+            graph.weights.iter().map(|weight| learns(&weight.name) && weight.format.is_float()).collect();
         for (weight, _) in graph.weights.iter_mut().zip(&is_trained).filter(|(_, is_trained)| **is_trained) {
             let is_large = !matches!(weight.shape, Shape::Vector(_) | Shape::Small { .. });
             weight.format = if as_bf16 && is_large { Format::Bf16 } else { Format::F32 };
@@ -78,6 +82,8 @@ impl Blueprint {
             packing,
             keeping: Keeping { bytes, as_bf16 },
             temperature: 1.0,
+            roundings: Arc::default(),
+            paces: HashMap::new(),
         })
     }
 
@@ -88,9 +94,12 @@ impl Blueprint {
 
     /// Gives a model the trained `values`, but for those of a head that only training has.
     pub fn store(&self, values: Vec<Vec<f32>>, model: &mut Checkpoint) {
-        self.trained()
-            .zip(values)
-            .for_each(|((_, weight), values)| model.set_values(&weight.name, weight.format, values));
+        for ((_, weight), values) in self.trained().zip(values) {
+            match self.roundings.get(&weight.name) {
+                Some(rounding) => rounding.store(&weight.name, &values, model),
+                None => model.set_values(&weight.name, weight.format, values),
+            }
+        }
     }
 
     pub fn load(self, model: &Checkpoint, device: &Arc<dyn Device>) -> Result<Learner> {
@@ -105,11 +114,13 @@ impl Blueprint {
             .zip(&self.backward.is_trained)
             .map(load)
             .collect::<Result<Vec<_>, _>>()?;
-        let mut tape = device.tape(self.backward.clone(), frozen.clone())?;
-        for (id, weight) in self.trained().filter(|(id, _)| id.0 < self.own_weights) {
-            tape.write(id, Part::Value, model.tensors.floats(&weight.name)?)?;
+        let (tape, unrounded) = (device.tape(self.backward.clone(), frozen.clone())?, HashMap::new());
+        let own: Vec<_> = self.trained().filter(|(id, _)| id.0 < self.own_weights).map(|(id, _)| id).collect();
+        let mut learner = Learner { blueprint: self, device: Arc::clone(device), tape, frozen, unrounded, updates: 0 };
+        for id in own {
+            learner.set_value(id, model.tensors.floats(&learner.blueprint.backward.graph.weight(id).name)?)?;
         }
-        Ok(Learner { blueprint: self, device: Arc::clone(device), tape, frozen, updates: 0 })
+        Ok(learner)
     }
 }
 
@@ -118,11 +129,22 @@ pub struct Learner {
     device: Arc<dyn Device>,
     tape: Box<dyn Tape>,
     frozen: Vec<Option<Weight>>,
+    /// The values of the weights that the tape has rounded.
+    unrounded: HashMap<WeightId, Vec<f32>>,
     /// The optimizer's steps so far.
     pub(crate) updates: u64,
 }
 
 impl Learner {
+    fn set_value(&mut self, id: WeightId, values: Vec<f32>) -> Result<()> {
+        let Some(rounding) = self.blueprint.roundings.get(&self.blueprint.backward.graph.weight(id).name) else {
+            return Ok(self.tape.write(id, Part::Value, values)?);
+        };
+        self.tape.write(id, Part::Value, rounding.rounded(&values))?;
+        self.unrounded.insert(id, values);
+        Ok(())
+    }
+
     fn present_weights(&self) -> Result<Vec<Weight>> {
         let present = |(index, weight): (usize, &WeightInfo)| match &self.frozen[index] {
             Some(frozen) => Ok(frozen.clone()),
@@ -140,7 +162,7 @@ impl Learner {
             (self.blueprint.clone(), Vec::from_iter(self.present_weights()?.into_iter().map(Some)));
         blueprint.backward.is_trained.fill(false);
         let tape = self.device.tape(blueprint.backward.clone(), frozen.clone())?;
-        Ok(Self { blueprint, device: Arc::clone(&self.device), tape, frozen, updates: 0 })
+        Ok(Self { blueprint, device: Arc::clone(&self.device), tape, frozen, unrounded: HashMap::new(), updates: 0 })
     }
 
     /// The model as it is now, for the engine.
@@ -191,7 +213,7 @@ impl Learner {
     fn backward(&mut self, pack: &Pack, gradients: &[Reading]) -> Result<()> {
         let joined = |part: fn(&Reading) -> &Vec<f32>| gradients.iter().flat_map(part).copied().collect::<Vec<_>>();
         let outputs = Vec::from_iter((self.blueprint.outputs != Outputs::Logprobs).then(|| joined(|own| &own.values)));
-        Ok(self.tape.backward(pack, &Results { logprobs: joined(|own| &own.logprobs), outputs })?)
+        Ok(self.tape.backward(pack, &Results { logprobs: joined(|own| &own.logprobs), outputs }).map(drop)?)
     }
 
     pub fn read(&mut self, sequences: &[&Sequence]) -> Result<Vec<Reading>> {
@@ -243,20 +265,32 @@ impl Learner {
         }
         let clipping = if max_norm > 0.0 { (max_norm / (squares.sqrt() as f32 + 1e-6)).min(1.0) } else { 1.0 };
         self.updates += 1;
-        for (id, weight) in self.blueprint.trained() {
+        for (id, weight) in Vec::from_iter(self.blueprint.trained().map(|(id, weight)| (id, weight.clone()))) {
             // Gains and biases are not meant to be small.
             let weight_decay = if let Shape::Vector(_) = weight.shape { 0.0 } else { weight_decay };
+            let rate = rate * self.blueprint.paces.get(&weight.name).unwrap_or(&1.0);
+            let is_rounded = self.unrounded.remove(&id).map(|own| self.tape.write(id, Part::Value, own)).transpose()?;
             self.tape.step(id, AdamW { rate, weight_decay, clipping, number: self.updates })?;
+            if is_rounded.is_some() {
+                self.set_value(id, self.tape.read(id, Part::Value)?)?;
+            }
         }
         Ok(squares.sqrt())
     }
 
     /// That part of each trained weight.
     pub fn parts(&self, part: Part) -> impl Iterator<Item = Result<Vec<f32>>> {
-        self.blueprint.trained().map(move |(id, _)| Ok(self.tape.read(id, part)?))
+        self.blueprint.trained().map(move |(id, _)| match self.unrounded.get(&id).filter(|_| part == Part::Value) {
+            Some(values) => Ok(values.clone()),
+            None => Ok(self.tape.read(id, part)?),
+        })
     }
 
     pub(crate) fn set_parts(&mut self, part: Part, values: impl IntoIterator<Item = Vec<f32>>) -> Result<()> {
-        Ok(self.blueprint.trained().zip(values).try_for_each(|((id, _), values)| self.tape.write(id, part, values))?)
+        let ids: Vec<_> = self.blueprint.trained().map(|(id, _)| id).collect();
+        ids.into_iter().zip(values).try_for_each(|(id, values)| match part {
+            Part::Value => self.set_value(id, values),
+            _ => Ok(self.tape.write(id, part, values)?),
+        })
     }
 }

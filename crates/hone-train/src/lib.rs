@@ -1,9 +1,10 @@
-//! Fine-tuning: one loop, with a loss for each method. And folding an adapter into its base.
+//! Fine-tuning and distilling: one loop, with a loss for each method. And folding an adapter into its base.
 
 mod data;
 mod drift;
 mod estimate;
 mod figures;
+mod healing;
 mod job;
 mod learner;
 pub mod losses;
@@ -15,17 +16,22 @@ mod recipe;
 mod report;
 mod rewards;
 mod rollouts;
+mod rounding;
 mod search;
 mod settings;
 mod trial;
 
 use std::sync::Arc;
 
-pub use job::{Outcome, tune};
+pub use healing::Healing;
+pub use job::{Outcome, distill, tune};
 pub use learner::{Blueprint, Learner, Outputs};
 pub use merge::merge;
+pub use output::Output;
 pub use packing::{Packing, Reading, Sequence};
+pub use report::{metric, provenance};
 pub use rewards::{Check, Reward};
+use rounding::Rounding;
 pub use settings::{Data, Decay, Method, Policy, Precision, Schedule, Settings, Weights};
 
 #[derive(Clone, Copy)]

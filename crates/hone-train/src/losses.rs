@@ -1,5 +1,7 @@
 //! What the methods differ in. Each function gives a group's part of a step's loss, and the gradient of that.
 
+use hone_models::Scoring;
+
 use crate::Reading;
 
 /// With a gradient for each of the group's sequences.
@@ -78,6 +80,53 @@ pub fn several_labels(reading: &Reading, labels: &[usize], rows: usize) -> Loss 
     };
     let (losses, slopes): (Vec<_>, _) = reading.values.iter().enumerate().map(decide).unzip();
     (losses.iter().sum(), vec![by_values(slopes)])
+}
+
+/// KL(teacher ‖ pupil) over `positions` in all. At each, the teacher gives the log-probabilities of `width` tokens. The
+/// first is only for the record; the others are its likeliest, and all the rest count as one more.
+pub fn imitation(reading: &Reading, teacher: &[f32], width: usize, positions: usize) -> Loss {
+    // Keeps a rest that is lost in rounding from deciding the gradient.
+    const LEAST_REST: f64 = 1e-5;
+    let (mut loss, mut slopes) = (0.0, Vec::with_capacity(teacher.len()));
+    for (own, wanted) in reading.logprobs.chunks_exact(width).zip(teacher.chunks_exact(width)) {
+        let [q, p] = [own, wanted].map(|all| Vec::from_iter(all[1..].iter().map(|&logprob| f64::from(logprob).exp())));
+        let [q_rest, p_rest] = [&q, &p].map(|all| (1.0 - all.iter().sum::<f64>()).max(0.0) + LEAST_REST);
+        let gaps = wanted[1..].iter().zip(&own[1..]).map(|(wanted, own)| f64::from(wanted - own));
+        loss += p.iter().zip(gaps).map(|(p, gap)| p * gap).sum::<f64>() + p_rest * (p_rest / q_rest).ln();
+        slopes.push(0.0);
+        slopes.extend(q.iter().zip(&p).map(|(q, p)| ((q * p_rest / q_rest - p) / positions as f64) as f32));
+    }
+    (loss / positions as f64, vec![by_logprobs(slopes)])
+}
+
+/// The same for a classifier's logits, both softened by `temperature`. Scores that are no logits are matched as they are.
+pub fn soft_labels(reading: &Reading, teacher: &[f32], scoring: Scoring, temperature: f32, rows: usize) -> Loss {
+    let heat = f64::from(temperature);
+    let [own, wanted] =
+        [&reading.values[..], teacher].map(|all| Vec::from_iter(all.iter().map(|&x| f64::from(x) / heat)));
+    let divergence = |own: &[f64], wanted: &[f64]| {
+        let [(own_first, q), (wanted_first, p)] = [own, wanted].map(|scores| cross_entropy(scores, 0));
+        let gap = |at: usize| (wanted[at] - wanted[0] - wanted_first) - (own[at] - own[0] - own_first);
+        let loss = (0..p.len()).map(|at| (p[at] + f64::from(at == 0)) * gap(at)).sum::<f64>();
+        (loss, Vec::from_iter(q.iter().zip(&p).map(|(q, p)| q - p)))
+    };
+    let each = |(&own, &wanted): (&f64, &f64)| match scoring {
+        Scoring::Plain => ((own - wanted).powi(2) / 2.0, own - wanted),
+        _ => {
+            let (loss, slopes) = divergence(&[own, 0.0], &[wanted, 0.0]);
+            (loss, slopes[0])
+        }
+    };
+    let (loss, slopes) = match scoring {
+        Scoring::Softmax => divergence(&own, &wanted),
+        _ => (
+            own.iter().zip(&wanted).map(|pair| each(pair).0).sum(),
+            own.iter().zip(&wanted).map(|pair| each(pair).1).collect(),
+        ),
+    };
+    // The square of the temperature keeps the gradient's size from depending on it.
+    let slopes = slopes.iter().map(|slope| (slope * heat / rows as f64) as f32).collect();
+    (loss * heat * heat / rows as f64, vec![by_values(slopes)])
 }
 
 /// The readings are of `anchors` texts, then of a positive for each, then of any negatives. Each anchor is to find its

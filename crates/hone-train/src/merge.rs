@@ -6,7 +6,7 @@ use std::time::Instant;
 use hone_engine::{Encoder, LoadOptions, Model, Window, cosine};
 use hone_eval::{Workload, median};
 use hone_graph::Format;
-use hone_io::{IoContext, Quiet, is_same_file};
+use hone_io::{IoContext, Quiet};
 use hone_models::{Checkpoint, Task};
 use hone_report::{FORMAT_VERSION, FileRecord, Metric, Report, Unit};
 
@@ -33,7 +33,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         return Err(Error::Usage("the base is a GGUF file, so the output must be one too, such as merged.gguf".into()));
     }
     let inputs: Vec<_> = source.files.iter().map(|file| file.as_path()).collect();
-    let place = if is_gguf { check_file(output, &inputs, overwrites)? } else { Output::new(output, &inputs)? };
+    let place = if is_gguf { Output::beside(output, &inputs, overwrites)? } else { Output::new(output, &inputs)? };
     if !is_gguf {
         place.check_free(overwrites)?;
     }
@@ -96,18 +96,6 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         place.publish(&draft, &mut report, overwrites)?;
     }
     Ok(report)
-}
-
-fn check_file(output: &Path, inputs: &[&Path], overwrites: bool) -> Result<Output> {
-    let problem = match () {
-        () if inputs.iter().any(|input| is_same_file(input, output)) => {
-            "this is an input, and is never overwritten; choose another output"
-        }
-        () if output.is_dir() => "this is a folder, and the output is a file",
-        () if output.exists() && !overwrites => "this file exists; pass --overwrite to replace it, or choose another",
-        () => return Ok(Output::beside(output)),
-    };
-    Err(hone_io::Error::content(output, problem).into())
 }
 
 fn compare_decoders(source: &Checkpoint, models: [&Checkpoint; 2], resources: Resources<'_>) -> Result<Metrics> {

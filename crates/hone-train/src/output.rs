@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use hone_io::{IoContext, WorkFolder, write_atomically};
+use hone_io::{IoContext, WorkFolder, is_same_file, write_atomically};
 use hone_report::{FileRecord, Report};
 
 use crate::{Error, Result};
 
 const REPORTS: [&str; 2] = ["report.json", "report.html"];
-const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "model.safetensors"];
+pub(crate) const QUANTIZED: &str = "model.gguf";
+const WEIGHTS: [&str; 3] = ["adapter_model.safetensors", QUANTIZED, "model.safetensors"];
 /// The setting in a report that lists what was written with it.
 const WRITTEN: &str = "files";
 
-pub(crate) struct Output(PathBuf);
+pub struct Output(PathBuf);
 
 fn entries(folder: &Path) -> Vec<String> {
     let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -22,7 +23,7 @@ fn entries(folder: &Path) -> Vec<String> {
 }
 
 impl Output {
-    pub(crate) fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
+    pub fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
         let whole = path.canonicalize().or_else(|_| std::path::absolute(path)).doing("write", path)?;
         let refuse = |problem: &str| Err(hone_io::Error::content(path, problem).into());
         match whole.components().collect::<PathBuf>() {
@@ -35,12 +36,20 @@ impl Output {
     }
 
     /// For a single file, which needs only a place to work in.
-    pub(crate) fn beside(file: &Path) -> Self {
-        Self(std::path::absolute(file).unwrap_or(file.to_owned()))
+    pub fn beside(file: &Path, inputs: &[&Path], overwrites: bool) -> Result<Self> {
+        let problem = match () {
+            () if inputs.iter().any(|input| is_same_file(input, file)) => {
+                "this is an input, and is never overwritten; choose another output"
+            }
+            () if file.is_dir() => "this is a folder, and the output is a file",
+            () if file.exists() && !overwrites => "this file exists; pass --overwrite to replace it, or choose another",
+            () => return Ok(Self(std::path::absolute(file).unwrap_or(file.to_owned()))),
+        };
+        Err(hone_io::Error::content(file, problem).into())
     }
 
     /// The report of what is there, if its weights are intact.
-    pub(crate) fn earlier_report(&self) -> Option<Report> {
+    pub fn earlier_report(&self) -> Option<Report> {
         let report = Report::read(&self.0.join(REPORTS[0])).ok()?;
         let weights = &report.provenance.output;
         (WEIGHTS.contains(&&weights.name[..]) && FileRecord::of(&self.0.join(&weights.name)).ok()? == *weights)
@@ -48,7 +57,7 @@ impl Output {
     }
 
     /// Only an earlier result is ever replaced, and only when that is asked for.
-    pub(crate) fn check_free(&self, overwrites: bool) -> Result<()> {
+    pub fn check_free(&self, overwrites: bool) -> Result<()> {
         let (present, report) = (entries(&self.0), Report::read(&self.0.join(REPORTS[0])).ok());
         let listed = report.as_ref().and_then(|report| report.provenance.settings.get(WRITTEN)?.as_array());
         let is_own = |name: &&String| {
@@ -65,7 +74,7 @@ impl Output {
     }
 
     /// Makes the folders above it, and the one that its work is kept in.
-    pub(crate) fn open_work(&self, job: &str, bytes: u64) -> Result<WorkFolder> {
+    pub fn open_work(&self, job: &str, bytes: u64) -> Result<WorkFolder> {
         let parent = self.0.parent().unwrap_or(&self.0);
         std::fs::create_dir_all(parent).doing("create", parent)?;
         let work = WorkFolder::open(&self.0, &hone_io::Sha256::of(job.as_bytes()))?;
@@ -80,12 +89,14 @@ impl Output {
     }
 
     /// The record of the weights in a folder.
-    pub(crate) fn weights_in(draft: &Path) -> Result<FileRecord> {
-        Ok(FileRecord::of(&draft.join(WEIGHTS[usize::from(!draft.join(WEIGHTS[0]).exists())]))?)
+    pub fn weights_in(draft: &Path) -> Result<FileRecord> {
+        Ok(FileRecord::of(
+            &draft.join(WEIGHTS.into_iter().find(|name| draft.join(name).exists()).unwrap_or(WEIGHTS[2])),
+        )?)
     }
 
     /// Puts the report with what is in `draft`, and moves that into place.
-    pub(crate) fn publish(&self, draft: &Path, report: &mut Report, overwrites: bool) -> Result<()> {
+    pub fn publish(&self, draft: &Path, report: &mut Report, overwrites: bool) -> Result<()> {
         report.provenance.settings.insert(WRITTEN.into(), entries(draft).into());
         for (name, text) in REPORTS.into_iter().zip([report.to_json() + "\n", report.to_html()]) {
             write_atomically(&draft.join(name), text.as_bytes())?;

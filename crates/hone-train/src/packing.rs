@@ -13,7 +13,8 @@ pub struct Sequence {
     pub types: Vec<u32>,
     /// How many of the first tokens are for an encoder.
     pub source_len: usize,
-    /// Positions, each with the token that is to be predicted there. So no token is left out for its id.
+    /// Positions, each with the token that is to be predicted there. So no token is left out for its id. A
+    /// position may stand several times in a row, for other tokens.
     pub scored: Vec<(u32, u32)>,
 }
 
@@ -110,10 +111,10 @@ impl Packing {
             pack.batch.types.resize(pack.batch.tokens.len(), 0);
             let history = all_rows.get(relative).map_or(Vec::new(), |rows| rows[..start].to_vec());
             let rows: Vec<_> = history.iter().copied().chain(first..pack.batch.tokens.len()).collect();
-            pack.batch
-                .outputs
-                .extend(sequence.scored.iter().map(|&(position, _)| rows[position as usize - source_len]));
-            pack.targets.extend(sequence.scored.iter().map(|(_, target)| target));
+            for own in sequence.scored.chunk_by(|a, b| a.0 == b.0) {
+                pack.batch.outputs.push(rows[own[0].0 as usize - source_len]);
+                pack.targets.push(own.iter().map(|(_, target)| *target).collect());
+            }
             pack.histories.push(history);
             all_rows.push(rows);
         }

@@ -1,11 +1,14 @@
 //! The settings of one run with every default filled in, and the model that it starts from.
 
+use std::sync::Arc;
+
 use hone_graph::Format;
+use hone_kernels::Isa;
 use hone_models::Checkpoint;
 use serde::{Deserialize, Serialize};
 
 use crate::objectives::Objective;
-use crate::{Blueprint, Decay, Error, Method, Packing, Precision, Result, Settings};
+use crate::{Blueprint, Decay, Error, Method, Packing, Precision, Result, Rounding, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Recipe {
@@ -31,12 +34,25 @@ impl Scope {
     pub(crate) fn of(source: &Checkpoint, settings: &Settings) -> Result<Self> {
         let (weights, method) = (&settings.weights, &settings.method);
         let is_lora = weights.rank.is_some() || weights.alpha.is_some() || !weights.targets.is_empty();
-        let is_full = weights.full || (!is_lora && (source.is_encoder() || matches!(method, Method::Pretrain { .. })));
-        let writes_adapter = !is_full && !source.is_encoder() && !method.reads_whole_texts();
+        let is_usually_full = source.is_encoder() || matches!(method, Method::Pretrain { .. } | Method::Distill { .. });
+        let is_full = weights.full || weights.qat.is_some() || (!is_lora && is_usually_full);
+        let writes_adapter = !is_full
+            && !source.is_encoder()
+            && !method.reads_whole_texts()
+            && !matches!(method, Method::Distill { .. });
         let (continues, formats) =
             (writes_adapter && source.has_adapters(), || source.graph.weights.iter().map(|weight| weight.format));
         let refuse = |problem: String| Err(Error::Usage(problem));
+        if weights.qat.is_some() {
+            source.require_decoder("--qat for")?;
+            // Whatever keeps it from being written should show now.
+            source.gguf_metadata()?;
+        }
         match method {
+            _ if weights.qat.is_some() && method.reads_whole_texts() => refuse(format!(
+                "--qat writes a GGUF file that generates text, which `tune {}` does not make",
+                method.name()
+            )),
             _ if continues && is_lora => refuse(format!(
                 "{} has an adapter, which is trained further as it is; leave out --rank, --alpha and --targets, or run `hone merge` first",
                 source.name
@@ -48,12 +64,12 @@ impl Scope {
                 "{} is quantized, so only an adapter can be trained on it; pass --rank, or use its unquantized checkpoint",
                 source.name
             )),
-            _ if !writes_adapter && !source.is_folder() => refuse(format!(
+            _ if !writes_adapter && weights.qat.is_none() && !source.is_folder() => refuse(format!(
                 "this writes a checkpoint folder, so it must start from one, and {} is a GGUF file",
                 source.name
             )),
             _ => {
-                let usual = is_full && source.graph.weights[0].format == Format::Bf16;
+                let usual = is_full && weights.qat.is_none() && source.graph.weights[0].format == Format::Bf16;
                 Ok(Self {
                     is_full,
                     continues,
@@ -84,6 +100,7 @@ impl Recipe {
             Method::Reward => [2e-4, 5e-5],
             Method::Embed { .. } => [5e-4, 5e-5],
             Method::Classify { .. } => [1e-3, 2e-4],
+            Method::Distill { .. } => [1e-3, 3e-4],
             Method::Pretrain { from_config, .. } => [5e-4, if from_config { 1.5e-3 } else { 1e-4 }],
         };
         let schedule = &settings.schedule;
@@ -124,6 +141,7 @@ impl Recipe {
         settings: &Settings,
         scope: Scope,
         objective: &dyn Objective,
+        isa: Isa,
     ) -> Result<(Checkpoint, Blueprint)> {
         let source = if source.has_adapters() && !scope.continues { source.merged(|_| Format::F32)? } else { source };
         let (mut model, schedule) = (objective.with_head(source, self.seed)?, &settings.schedule);
@@ -140,6 +158,8 @@ impl Recipe {
             true => Packing { units: 1, shares_prefixes: false, ..blueprint.packing },
             false => Packing { units: schedule.micro_batch.unwrap_or(usize::MAX), ..blueprint.packing },
         };
+        let roundings = settings.weights.qat.map(|format| Rounding::of_all(&model, format, isa)).transpose()?;
+        blueprint.roundings = Arc::new(roundings.into_iter().flatten().collect());
         Ok((model, blueprint))
     }
 }

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::figures::Figure;
 use crate::job::{Finished, JOB, Job, VERSION};
 use crate::losses::spread;
+use crate::output::QUANTIZED;
 use crate::trial::History;
 use crate::{Error, Resources, Result, drift};
 
@@ -28,11 +29,12 @@ pub(crate) fn winner(runs: &[Finished]) -> Result<usize> {
     best.map(|(at, _)| at).ok_or(Error::NotFinite("in every run, the loss".into()))
 }
 
-pub(crate) fn metric(label: &str, unit: Unit, before: Option<f64>, after: f64) -> Metric {
+pub fn metric(label: &str, unit: Unit, before: Option<f64>, after: f64) -> Metric {
     Metric { label: label.into(), unit, before, after, standard_error: None }
 }
 
-pub(crate) fn provenance(
+/// With no seed or settings yet.
+pub fn provenance(
     source: &Checkpoint,
     resources: Resources<'_>,
     started: Instant,
@@ -166,6 +168,12 @@ fn notes(job: &Job<'_>, history: &History, trials: &[Finished], best: usize) -> 
         );
         note_if(after.value > NOTABLE_DRIFT * before.value, note + " Fewer steps or a lower rate would keep more.");
     }
+    if let Some(format) = job.settings.weights.qat {
+        note_if(
+            true,
+            format!("The result is {QUANTIZED}, as {format}. Before and after are both with rounded weights."),
+        );
+    }
     let has_experts = job.source.graph.weights.iter().any(|weight| matches!(weight.shape, Shape::Stack { .. }));
     note_if(
         has_experts && !job.scope.is_full,
@@ -249,4 +257,16 @@ pub(crate) fn of_tuning(job: &Job<'_>, runs: &[Finished], tried: usize, best: us
             ..provenance(&job.source, job.resources, job.started, job.inputs.clone(), output)
         },
     }
+}
+
+/// Makes the report of a run into that of a distillation.
+pub(crate) fn add_teacher(report: &mut Report, [teacher, result]: [&Checkpoint; 2], more: Vec<(&str, Metric)>) {
+    let [before, after] = [teacher, result].map(|model| model.graph.weight_bytes() as f64);
+    let size = ("bytes", metric("Size, teacher and student", Unit::Bytes, Some(before), after));
+    report.metrics.extend(more.into_iter().chain([size]).map(|(key, metric)| (key.into(), metric)));
+    let [from, to] = [teacher, result].map(|model| model.graph.blocks());
+    report.command = "distill".into();
+    report.title = format!("{}, of {from} layers, distilled into a student of {to}", teacher.name);
+    report.method.push("Before is the student as it started, but in the rows that name the teacher first.".into());
+    report.provenance.settings.insert("teacher".into(), teacher.name.clone().into());
 }

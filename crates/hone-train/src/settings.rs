@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hone_graph::Format;
 use hone_report::FileRecord;
 use serde::{Serialize, Serializer};
 
@@ -59,6 +60,11 @@ pub enum Method {
         masked: Option<bool>,
         mask_share: Option<f32>,
     },
+    /// Its options are for a teacher that classifies.
+    Distill {
+        label_field: Option<String>,
+        temperature: Option<f32>,
+    },
 }
 
 /// For methods that learn from their own replies.
@@ -113,6 +119,9 @@ pub struct Weights {
     pub alpha: Option<f32>,
     pub targets: Vec<String>,
     pub precision: Option<Precision>,
+    /// The format that all weights are trained for, and stored in.
+    #[serde(serialize_with = "format_name")]
+    pub qat: Option<Format>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -155,6 +164,10 @@ fn optional_name<S: Serializer>(path: &Option<PathBuf>, out: S) -> Result<S::Ok,
     path.as_deref().map(FileRecord::name_of).serialize(out)
 }
 
+fn format_name<S: Serializer>(format: &Option<Format>, out: S) -> Result<S::Ok, S::Error> {
+    format.map(|format| format.name().to_lowercase()).serialize(out)
+}
+
 impl Method {
     pub fn name(&self) -> &'static str {
         match self {
@@ -166,6 +179,7 @@ impl Method {
             Self::Embed { .. } => "embed",
             Self::Classify { .. } => "classify",
             Self::Pretrain { .. } => "pretrain",
+            Self::Distill { .. } => "distill",
         }
     }
 
@@ -186,8 +200,11 @@ impl Settings {
         })
     }
 
+    pub(crate) fn epochs(&self) -> f64 {
+        self.schedule.epochs.unwrap_or(if let Method::Classify { .. } = self.method { 5.0 } else { 1.0 })
+    }
+
     pub(crate) fn steps(&self, examples: usize) -> usize {
-        let epochs = self.schedule.epochs.unwrap_or(if let Method::Classify { .. } = self.method { 5.0 } else { 1.0 });
-        self.schedule.steps.unwrap_or((epochs * examples.div_ceil(self.batch()) as f64).ceil() as usize)
+        self.schedule.steps.unwrap_or((self.epochs() * examples.div_ceil(self.batch()) as f64).ceil() as usize)
     }
 }

@@ -8,8 +8,8 @@ use hone_io::rows::{FieldNames, PlainText, Row, Rows};
 use hone_models::Checkpoint;
 use hone_report::FileRecord;
 
-use super::{Text, WINDOW_TOKENS};
-use crate::{Result, Settings};
+use super::{Text, TextOptions, WINDOW_TOKENS, spread};
+use crate::Result;
 
 const MAX_FILE_BYTES: u64 = 1_000_000_000;
 /// A text is tokenized in runs of this size, and a long one only in as many runs as it gives windows.
@@ -24,6 +24,7 @@ pub(super) struct TextFile<'a> {
     pub notes: Vec<String>,
 }
 
+#[derive(Clone)]
 pub(super) struct Part<'a> {
     path: &'a Path,
     text: &'a str,
@@ -31,7 +32,7 @@ pub(super) struct Part<'a> {
 }
 
 impl<'a> TextFile<'a> {
-    pub(super) fn read(path: &'a Path, model: &Checkpoint, settings: &Settings) -> Result<Self> {
+    pub(super) fn read(path: &'a Path, model: &Checkpoint, settings: &TextOptions) -> Result<Self> {
         let mut rows = Rows::open(path, settings.fields.read_options(PlainText::Document, settings.skips_bad_rows))?;
         let (mut text, mut notes, name) = (String::new(), Vec::new(), FileRecord::name_of(path));
         let parse = |row: &Row| {
@@ -84,12 +85,6 @@ fn cut_near(text: &str, at: usize) -> usize {
     let at = text.floor_char_boundary(at);
     let from = text.floor_char_boundary(at.saturating_sub(64));
     text[from..at].rfind([' ', '\n']).map_or(at, |space| from + space)
-}
-
-/// At most `count` items, evenly spaced.
-fn spread<T: Copy>(items: &[T], count: usize) -> impl Iterator<Item = T> {
-    let count = count.min(items.len());
-    (0..count).map(move |index| items[index * items.len() / count])
 }
 
 impl Part<'_> {

@@ -3,13 +3,12 @@
 use std::sync::{Arc, mpsc};
 
 use hone_engine::{Event, Limits, LoadOptions, Model, Request, Scheduler, Speculation, Window};
-use hone_graph::{PAGE_TOKENS, Sampling, Shape, WeightInfo};
+use hone_graph::{Format, PAGE_TOKENS, Sampling, Shape, WeightInfo};
 use hone_io::WorkFolder;
-use hone_kernels::Grid;
-use hone_models::{Checkpoint, Message};
+use hone_models::{Checkpoint, Message, with_one_format};
 
 use super::{Text, WINDOW_TOKENS};
-use crate::encode::{encode_if_changed, with_target_formats};
+use crate::encode::encode_if_changed;
 use crate::{Resources, Result};
 
 /// One prompt a line: `chat` for a user's message or `text` for a passage to continue, with `\n` for a line break.
@@ -66,7 +65,7 @@ impl<'a> Writer<'a> {
     /// An 8-bit copy writes nearly the same text as the original, sooner and in less memory.
     fn load(&self) -> Result<Scheduler> {
         let Self { model, resources, .. } = *self;
-        let mut graph = with_target_formats(&model.graph, Grid::Q8_0);
+        let mut graph = with_one_format(&model.graph, Format::Q8_0);
         let mapped = graph
             .weights
             .iter_mut()

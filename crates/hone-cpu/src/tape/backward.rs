@@ -7,8 +7,10 @@ use super::{Pass, add_columns, each_row, row, row_mut, sum_rows};
 use crate::step::{entries, first_rows};
 
 impl Pass<'_> {
-    pub(super) fn run_backward(&mut self, gradients: &Results) {
-        for (&id, gradient) in self.graph.outputs.iter().zip(&gradients.outputs) {
+    pub(super) fn run_backward(&mut self, gradients: &Results) -> Vec<Vec<f32>> {
+        let mut watched = vec![Vec::new(); self.backward.watched.len()];
+        let place = |id: ValueId| self.backward.watched.iter().position(|&own| own == id);
+        for (&id, gradient) in self.graph.outputs.iter().zip(&gradients.outputs).filter(|(_, own)| !own.is_empty()) {
             let mut copy = self.buffer(id);
             copy.copy_from_slice(gradient);
             self.contribute(id, copy);
@@ -18,11 +20,16 @@ impl Pass<'_> {
             if let Some(gradient) =
                 self.store.gradients[node.outputs[0].0].take().filter(|gradient| !gradient.is_empty())
             {
+                place(node.outputs[0]).into_iter().for_each(|at| watched[at].clone_from(&gradient));
                 self.backward.reads(node).into_iter().for_each(|id| self.ensure(id));
                 self.pass_back(node, gradient);
             }
             node.outputs.iter().for_each(|&id| self.store.release(id));
         }
+        for (id, at) in self.graph.inputs.iter().filter_map(|&id| Some((id, place(id)?))) {
+            watched[at] = self.store.gradients[id.0].take().unwrap_or_default();
+        }
+        watched
     }
 
     /// Adds to a value's gradient.
@@ -54,6 +61,7 @@ impl Pass<'_> {
         let dy = &mut gradient[..];
         // The input whose gradient `dy` has become, if any.
         let heir = match &node.op {
+            Op::Embed { table, .. } if !self.backward.is_trained[table.0] => None,
             Op::Embed { table, index } => {
                 let entries = entries(&self.pack.batch, *index, self.graph.value(node.outputs[0]).space);
                 for (entry, dy) in entries.into_iter().zip(dy.chunks_exact(width)) {
@@ -123,6 +131,8 @@ impl Pass<'_> {
                 each_row(kernels, dy, width, |_, dy| kernels.scale(*factor, dy));
                 Some(0)
             }
+            // The gradient passes straight through.
+            Op::Round { .. } => Some(0),
             Op::Gain(gain) => {
                 self.pass_back_gain(inputs[0], *gain, dy);
                 Some(0)

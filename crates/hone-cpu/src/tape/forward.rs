@@ -8,10 +8,19 @@ use crate::program::CpuCache;
 use crate::step::{Rows, Step};
 
 impl Pass<'_> {
+    fn begin(&mut self, is_oversized: bool) {
+        self.store.begin(is_oversized);
+        for (&id, values) in self.graph.inputs.iter().zip(&self.pack.inputs) {
+            let mut copy = self.buffer(id);
+            copy.copy_from_slice(values);
+            self.store.put(id, copy, self.width(id));
+        }
+    }
+
     pub(super) fn forward(&mut self, keeping: Option<Keeping>) -> Results {
         let (is_kept, is_oversized) =
             keeping.map_or_else(Default::default, |keeping| self.backward.kept(&self.pack.batch, keeping));
-        self.store.begin(is_oversized);
+        self.begin(is_oversized);
         for (index, node) in self.graph.nodes.iter().enumerate() {
             self.run_node(index);
             for &id in node.inputs.iter().chain(&node.outputs).filter(|&&id| self.backward.is_done_with(id, index)) {
@@ -27,7 +36,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn first_not_finite(&mut self) -> Option<usize> {
-        self.store.begin(false);
+        self.begin(false);
         self.graph.nodes.iter().enumerate().position(|(index, node)| {
             self.run_node(index);
             node.inputs

@@ -53,20 +53,23 @@ impl Pass<'_> {
             (std::mem::take(&mut self.logits.last), Vec::new(), self.vocabulary(head));
         for rows in self.runs(head) {
             self.compute_logits(head, &rows, &mut logits);
-            found.extend(self.kernels.pool().map(self.pack.targets[rows].iter().enumerate(), |(at, &target)| {
+            found.extend(self.kernels.pool().map(self.pack.targets[rows].iter().enumerate(), |(at, targets)| {
                 let mut scores = self.scores(head, row(&logits, vocabulary, at));
-                let (own, largest) = (scores[target as usize], self.kernels.finite_max(&scores));
+                let own = Vec::from_iter(targets.iter().map(|&target| scores[target as usize]));
+                let largest = self.kernels.finite_max(&scores);
                 self.kernels.exponentiate(largest, &mut scores);
                 let rest = self.kernels.sum(&scores).ln();
-                (own - largest - rest, largest + rest)
+                (Vec::from_iter(own.iter().map(|own| own - largest - rest)), largest + rest)
             }));
         }
-        let logprobs;
+        let logprobs: Vec<_>;
         ((logprobs, self.logits.totals), self.logits.last) = (found.into_iter().unzip(), logits);
-        logprobs
+        logprobs.concat()
     }
 
-    pub(super) fn pass_back_head(&mut self, head: Head, gradients: &[f32]) {
+    pub(super) fn pass_back_head(&mut self, head: Head, mut gradients: &[f32]) {
+        let of_row = |targets: &Vec<u32>| gradients.split_off(..targets.len()).expect("each target has a gradient");
+        let gradients: Vec<_> = self.pack.targets.iter().map(of_row).collect();
         let (kernels, width, vocabulary) = (self.kernels, self.width(head.input), self.vocabulary(head));
         let (mut logits, mut sum) = (std::mem::take(&mut self.logits.last), self.buffer(head.input));
         for rows in self.runs(head).into_iter().rev() {
@@ -74,10 +77,12 @@ impl Pass<'_> {
                 self.compute_logits(head, &rows, &mut logits);
             }
             kernels.pool().map(rows.clone().zip(logits.chunks_exact_mut(vocabulary)), |(at, logits)| {
-                let (mut slopes, factor) = (self.scores(head, logits), gradients[at] / self.pack.temperature);
+                let (mut slopes, temperature) = (self.scores(head, logits), self.pack.temperature);
                 kernels.exponentiate(self.logits.totals[at], &mut slopes);
-                slopes[self.pack.targets[at] as usize] -= 1.0;
-                kernels.scale(-factor, &mut slopes);
+                kernels.scale(-gradients[at].iter().sum::<f32>() / temperature, &mut slopes);
+                for (&target, gradient) in self.pack.targets[at].iter().zip(gradients[at]) {
+                    slopes[target as usize] += gradient / temperature;
+                }
                 head.cap.into_iter().for_each(|cap| kernels.pass_back_activation(cap, logits, &mut slopes));
                 logits.copy_from_slice(&slopes);
             });

@@ -107,9 +107,8 @@ impl Tape for CpuTape {
         Ok(self.pass(pack).forward(keeping))
     }
 
-    fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<(), DeviceError> {
-        self.pass(pack).run_backward(gradients);
-        Ok(())
+    fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<Vec<Vec<f32>>, DeviceError> {
+        Ok(self.pass(pack).run_backward(gradients))
     }
 
     fn first_not_finite(&mut self, pack: &Pack) -> Result<Option<usize>, DeviceError> {

@@ -1,5 +1,7 @@
 //! Where a model's time goes, op by op, beside the most that the machine could do.
 
+mod kernels;
+mod saved;
 mod show;
 mod trace;
 
@@ -9,8 +11,10 @@ use std::time::Instant;
 use hone_engine::{Model, Result};
 use hone_graph::{Ceilings, Cost, Device, Graph, Node};
 use hone_io::machine;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+pub use self::kernels::{KernelRate, KernelRates, kernel_rates, stand_in};
+pub use self::saved::SavedProfile;
 use crate::Workload;
 
 /// Raised when a field changes its meaning or goes; new fields do not raise it.
@@ -27,11 +31,12 @@ pub struct Profile {
     machine: String,
     kv_type: &'static str,
     ceilings: Rates,
+    kernels: KernelRates,
     runs: Vec<Run>,
 }
 
 /// The most that the machine did in a second.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Rates {
     bytes_per_second: f64,
     float_operations_per_second: f64,
@@ -166,8 +171,13 @@ impl Profile {
             machine: format!("{}, {}", machine::cpu_name(), model.device().describe()),
             kv_type: model.kv_type().name(),
             ceilings,
+            kernels: KernelRates::new(),
             runs,
         }
+    }
+
+    pub fn with_kernels(self, kernels: KernelRates) -> Self {
+        Self { kernels, ..self }
     }
 
     pub fn to_json(&self) -> String {

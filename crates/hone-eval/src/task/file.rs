@@ -196,7 +196,7 @@ impl Part {
 
 pub struct Task {
     pub name: String,
-    pub(super) record: FileRecord,
+    pub record: FileRecord,
     pub(super) pass_mark: Option<f64>,
     /// A file without any has one without a name.
     pub(super) sections: Vec<Part>,

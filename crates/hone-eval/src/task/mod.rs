@@ -1,11 +1,13 @@
 //! Tasks: questions with known answers, put to models under one or more prompts.
 
+mod before_and_after;
 mod extract;
 mod file;
 mod items;
 mod marking;
 mod templates;
 
+pub use self::before_and_after::Change;
 pub use self::file::Matching;
 pub use self::templates::Templates;
 

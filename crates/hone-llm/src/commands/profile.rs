@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hone_engine::{LoadOptions, Model};
-use hone_eval::{Profile, Rates, Run, WORKLOADS};
-use hone_graph::{Device, Fusion};
+use hone_eval::{Profile, Rates, Run, WORKLOADS, kernel_rates};
+use hone_graph::{Device, Format, Fusion};
 use hone_io::{AtomicFile, Progress, with_suffix};
 
 use super::bench::{can_run, workload_names};
@@ -76,6 +76,7 @@ pub fn run(args: Args) -> Result {
         return Err(Usage("no workload was left to profile; choose others with --only".into()).into());
     }
     let profile = Profile::new(&checkpoint.name, &models[0], ceilings, runs);
+    let profile = profile.with_kernels(kernel_rates(&device, &Format::ALL, checkpoint.graph.values_held())?);
     for (path, contents) in paths.iter().zip([profile.to_json(), profile.to_html(), profile.to_trace()]) {
         hone_io::write_atomically(path, contents.as_bytes())?;
     }

@@ -1,9 +1,13 @@
 //! The binary as a user runs it, on tiny models.
 
+mod budget;
 mod commands;
+mod distill;
 mod encoders;
 mod evaluation;
+mod export;
 mod optimize;
+mod prune;
 mod serve;
 mod tune;
 mod tune_methods;
@@ -108,4 +112,14 @@ impl Scratch {
         assert!(stderr.contains(cause) && status.code() == Some(code), "{arguments}: {status}: {stderr}");
         assert!(stdout.is_empty() && self.files() == before, "{arguments} left {:?}", self.files());
     }
+}
+
+/// A figure of a report, after the change.
+#[track_caller]
+fn after(report: &Value, key: &str) -> f64 {
+    report["metrics"][key]["after"].as_f64().unwrap_or_else(|| panic!("no {key} in {}", report["metrics"]))
+}
+
+fn kl(report: &Value) -> f64 {
+    after(report, "kl_divergence")
 }

@@ -1,13 +1,9 @@
 use hone_testkit::{TinyModel, prose};
 use serde_json::Value;
 
-use crate::Scratch;
+use crate::{Scratch, kl};
 
 const JOB: &str = "optimize model --calibration text.txt";
-
-fn kl(report: &Value) -> f64 {
-    report["metrics"]["kl_divergence"]["after"].as_f64().unwrap()
-}
 
 #[test]
 fn calibration_lowers_the_loss_and_so_do_more_bits() {
@@ -19,14 +15,37 @@ fn calibration_lowers_the_loss_and_so_do_more_bits() {
 }
 
 #[test]
+fn every_family_keeps_its_predictions_through_scaling_and_a_survey() {
+    for name in ["llama3", "mixtral", "qwen2", "qwen3_5", "gemma3", "gemma4", "gemma4_moe", "phi3", "gpt2", "lfm2"] {
+        let scratch = Scratch::with(&TinyModel::named(name));
+        let report = scratch.json(&format!("{JOB} --calibration-tokens 1024 --effort quick --max-size 1GB"));
+        assert!(kl(&report) < 2e-3, "{name}: {}", kl(&report));
+    }
+}
+
+#[test]
+fn training_on_the_rounded_weights_is_kept_only_if_it_helps() {
+    let scratch = Scratch::new();
+    let report = scratch.json(&format!("{JOB} --type q4_0 --calibration-tokens 256 --effort max --qat-tokens 40000"));
+    let [before, after] = crate::tune::change(&report, "qat_kl_divergence");
+    assert!(after < 0.9 * before && kl(&report) == after, "{before} to {after}");
+    let plain = scratch.json(&format!("{JOB} --type q4_0 --calibration-tokens 256 -o plain.gguf"));
+    assert_eq!((kl(&plain), &plain["metrics"]["bytes"]), (before, &report["metrics"]["bytes"]));
+    let report = scratch.json(&format!("{JOB} --type q8_0 --effort max --qat-tokens 64 -o short.gguf"));
+    let [before, after] = crate::tune::change(&report, "qat_kl_divergence");
+    assert_eq!(kl(&report), before.min(after));
+    scratch.assert_refused(&format!("{JOB} --qat-tokens 99"), 2, "--effort max");
+    scratch.assert_refused(&format!("{JOB} --effort max --method ptq"), 2, "gptq");
+}
+
+#[test]
 fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     let scratch = Scratch::new();
     let report = scratch.json("optimize model --calibration-tokens 3000");
-    let name = "model-iq4_nl.gguf";
-    assert_eq!(
-        scratch.files(),
-        ["model", name, &format!("{name}.report.html"), &format!("{name}.report.json"), "text.txt"]
-    );
+    let (name, old_name) = ("model-optimized.gguf", "model-iq4_nl.gguf");
+    let beside = scratch.files().into_iter().filter_map(|file| Some(file.strip_prefix(name)?.to_owned()));
+    assert_eq!(Vec::from_iter(beside), ["", ".Modelfile", ".report.html", ".report.json"]);
+    assert!(scratch.read(old_name) == scratch.read(name) && scratch.files().len() == 9);
     assert_eq!(serde_json::from_slice::<Value>(&scratch.read(&format!("{name}.report.json"))).unwrap(), report);
     assert_eq!(report["metrics"]["bytes"]["after"], scratch.read(name).len());
     assert_eq!(report["provenance"]["output"]["sha256"], hone_io::Sha256::of(&scratch.read(name)));
@@ -41,7 +60,10 @@ fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     assert!(!scratch.run("optimize model --calibration-tokens 3000 --threads 3").1.contains("up to date"));
     assert!(scratch.read(name) == first, "the thread count changed the file");
     scratch.run("optimize model --calibration-tokens 3000 --seed 1");
-    assert!(scratch.read(name) != first);
+    assert!(scratch.read(name) != first && scratch.read(old_name) == scratch.read(name));
+    scratch.run("optimize model --calibration-tokens 3000 --type iq4_nl");
+    scratch.run("optimize model --calibration-tokens 3000");
+    assert!(scratch.read(old_name) != scratch.read(name), "a file of one type was replaced");
 }
 
 #[test]

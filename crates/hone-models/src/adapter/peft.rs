@@ -163,7 +163,7 @@ impl Checkpoint {
             "alpha_pattern": alphas,
         });
         std::fs::create_dir_all(folder).doing("create", folder)?;
-        safetensors::write(&folder.join(WEIGHTS), tensors, &[])?;
+        safetensors::write(&folder.join(WEIGHTS), tensors.into_iter().map(safetensors::Entry::of_floats).collect())?;
         write_json(&folder.join(CONFIG), &config)
     }
 

@@ -96,6 +96,10 @@ impl Metadata {
         self.0.retain(|key, _| !key.starts_with(prefix));
     }
 
+    pub(crate) fn take_over(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
+    }
+
     pub(crate) fn shorten_lists(&mut self, prefix: &str, len: usize) {
         for (_, value) in self.0.iter_mut().filter(|(key, _)| key.starts_with(prefix)) {
             if let Value::Numbers(kind, bytes) = value {

@@ -8,7 +8,7 @@ mod write;
 use hone_kernels::Format;
 pub use metadata::{Metadata, Number, Value};
 pub(crate) use split::{parse_name, read};
-pub use write::{Writer, file_bytes, set_file_type};
+pub use write::{Writer, file_bytes, main_format, set_file_type};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;

@@ -39,6 +39,13 @@ pub fn file_bytes(metadata: &Metadata, tensors: &[WeightInfo]) -> u64 {
     (header(metadata, tensors).len() + tensors.iter().map(|tensor| padded(tensor.bytes())).sum::<usize>()) as u64
 }
 
+/// The format that holds the most values.
+pub fn main_format(tensors: &[WeightInfo]) -> Format {
+    let share =
+        |format: &Format| tensors.iter().filter(|t| t.format == *format).map(|t| t.shape.values()).sum::<usize>();
+    Format::ALL.into_iter().max_by_key(share).unwrap_or(Format::F32)
+}
+
 /// Records that most tensors have `format`, in llama.cpp's numbering of file types.
 pub fn set_file_type(metadata: &mut Metadata, format: Format) {
     let file_type: u32 = match format {

@@ -5,12 +5,14 @@
 
 mod module;
 mod unpack;
+mod write;
 
 use std::collections::BTreeMap;
 
 use safetensors::Dtype;
 
 use self::module::Module;
+pub use self::write::{Compressed, Compression};
 use crate::config::{Config, unsupported_option};
 use crate::safetensors::StoredTensors;
 use crate::tensors::Tensor;

@@ -2,7 +2,7 @@
 
 use half::f16;
 use hone_graph::Format;
-use hone_kernels::{BLOCK, Grid};
+use hone_kernels::{BLOCK, Isa, Scales};
 use safetensors::Dtype;
 
 use super::unpack::{Order, Packing};
@@ -164,14 +164,9 @@ impl Module {
 
 /// False if a level is beyond the format.
 fn write_block(format: Format, scale: f32, levels: &[f32; BLOCK], out: &mut Vec<u8>) -> bool {
-    let Some(grid) = Grid::of(format) else {
-        let codes = levels.map(|level| (level + 16.0) as u8);
-        out.extend(f16::from_f32(scale).to_le_bytes());
-        out.extend((0..BLOCK).map(|at| u32::from(codes[at] >> 4) << at).sum::<u32>().to_le_bytes());
-        out.extend((0..16).map(|at| codes[at] & 15 | codes[at + 16] << 4));
-        return levels.iter().all(|level| (-16.0..16.0).contains(level));
-    };
-    grid.write_block(scale, levels, out);
-    let limit = if format == Format::Q4_0 { 8.0 } else { 128.0 };
-    levels.iter().all(|level| (-limit..limit).contains(level))
+    let scales = Scales::given(Isa::SCALAR, format, &[scale]);
+    let limit = 1 << (format.bits_per_value() as u32 - 1);
+    let fits = levels.iter().all(|&level| (-limit..limit).contains(&(level as i32)));
+    out.extend(if fits { scales.pack(levels) } else { Vec::new() });
+    fits
 }

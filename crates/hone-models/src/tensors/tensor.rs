@@ -40,6 +40,16 @@ impl Tensor {
         Self::of_floats(format, dims, move |rows| Ok(values[rows.start * columns..rows.end * columns].to_vec()))
     }
 
+    pub(crate) fn of_bytes(format: Format, dims: Vec<usize>, bytes: Vec<u8>) -> Self {
+        let row_bytes = format.bytes(dims[dims.len() - 1]);
+        Self::derived(format, dims, move |rows| Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].to_vec()))
+    }
+
+    /// Its own format, or what quantized values become.
+    pub(crate) fn float_format(&self) -> Format {
+        if self.format.is_float() { self.format } else { Format::F16 }
+    }
+
     pub(crate) fn of_floats(
         format: Format,
         dims: Vec<usize>,

@@ -13,7 +13,7 @@ use crate::figures::{Figure, Validation};
 use crate::losses::{self, Loss};
 use crate::{Error, Method, Outputs, Reading, Result, Sequence, Settings};
 
-const LABEL_FIELDS: [&str; 4] = ["label", "labels", "category", "class"];
+pub(super) const LABEL_FIELDS: [&str; 4] = ["label", "labels", "category", "class"];
 /// Fewer held-out answers say too little of a threshold.
 const FEWEST_ANSWERS: usize = 20;
 const MOST_LABELS: usize = 100_000;
@@ -35,7 +35,7 @@ pub(super) fn text_of(chat: &Chat, row: &Row, field: &str) -> Result<String, Unu
 }
 
 /// With whether they came as a list.
-fn labels_of(row: &Row, field: Option<&str>, splits: bool) -> Result<(Vec<String>, bool), String> {
+pub(super) fn labels_of(row: &Row, field: Option<&str>, splits: bool) -> Result<(Vec<String>, bool), String> {
     let field = field.or_else(|| LABEL_FIELDS.into_iter().find(|name| row.get(name).is_some()));
     let field = field.ok_or_else(|| format!("has no label; name one of these with --label-field: {}", row.names()))?;
     let (texts, is_list) = match row.unpacked(row.require(field)?) {

@@ -2,18 +2,22 @@
 
 mod classify;
 mod embed;
+mod imitation;
 mod policy;
 mod preference;
 mod pretrain;
+mod soft_labels;
 mod supervised;
 
 use hone_models::{Checkpoint, Task};
+use hone_report::Metric;
 
+pub(crate) use self::imitation::Imitation;
 pub(crate) use self::pretrain::Masking;
 use crate::data::Census;
 use crate::figures::Validation;
 use crate::losses::{self, Loss};
-use crate::{Learner, Method, Outputs, Reading, Resources, Result, Sequence, Settings};
+use crate::{Error, Learner, Method, Outputs, Reading, Resources, Result, Sequence, Settings};
 
 /// A model in training, and for some methods the model that it was at first.
 pub(crate) struct Pupil {
@@ -104,14 +108,38 @@ pub(crate) trait Objective {
     fn notes(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Measures the result, as it was read again, beside a teacher.
+    fn against_teacher(&self, _result: &Checkpoint) -> Result<Vec<(&'static str, Metric)>> {
+        Ok(Vec::new())
+    }
+}
+
+fn of_teacher<'a>(
+    teacher: &'a Checkpoint,
+    student: &Checkpoint,
+    settings: &'a Settings,
+    resources: Resources<'a>,
+) -> Result<Box<dyn Objective + 'a>> {
+    if teacher.task == Task::ClassifyText {
+        return Ok(Box::new(soft_labels::SoftLabels::read(teacher, student, settings, resources)?));
+    }
+    [teacher, student].into_iter().try_for_each(|model| model.require_decoder("distilling"))?;
+    if !matches!(settings.method, Method::Distill { label_field: None, temperature: None }) {
+        return Err(Error::Usage("--label-field and --temperature are for a teacher that classifies texts".into()));
+    }
+    Ok(Box::new(Imitation::new(pretrain::Corpus::read(student, settings)?.split, teacher, student, resources)?))
 }
 
 pub(crate) fn read<'a>(
     model: &Checkpoint,
+    teacher: Option<&'a Checkpoint>,
     settings: &'a Settings,
     resources: Resources<'a>,
 ) -> Result<Box<dyn Objective + 'a>> {
-    if !settings.method.reads_whole_texts() && !matches!(settings.method, Method::Pretrain { .. }) {
+    if !settings.method.reads_whole_texts()
+        && !matches!(settings.method, Method::Pretrain { .. } | Method::Distill { .. })
+    {
         model.require(&[Task::Generate], "learn to reply")?;
     }
     Ok(match &settings.method {
@@ -124,5 +152,8 @@ pub(crate) fn read<'a>(
         Method::Embed { .. } => Box::new(embed::Contrasts::read(model, settings, resources)?),
         Method::Classify { .. } => Box::new(classify::Labelled::read(model, settings)?),
         Method::Pretrain { .. } => Box::new(pretrain::Corpus::read(model, settings)?),
+        Method::Distill { .. } => {
+            of_teacher(teacher.ok_or(Error::Usage("distilling needs a teacher".into()))?, model, settings, resources)?
+        }
     })
 }

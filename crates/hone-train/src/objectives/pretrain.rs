@@ -62,7 +62,7 @@ impl Masking {
 }
 
 pub(super) struct Corpus {
-    split: Split<Vec<u32>>,
+    pub split: Split<Vec<u32>>,
     masking: Option<Masking>,
     weights: f64,
     tokens_read: f64,
@@ -83,8 +83,9 @@ fn encode_long(codec: &Codec, mut text: &str) -> Result<Vec<u32>, hone_models::E
 
 impl Corpus {
     pub(super) fn read(model: &Checkpoint, settings: &Settings) -> Result<Self> {
-        let Method::Pretrain { masked, mask_share, .. } = settings.method else {
-            unreachable!("it is for pretraining")
+        let (masked, mask_share) = match settings.method {
+            Method::Pretrain { masked, mask_share, .. } => (masked, mask_share),
+            _ => (None, None),
         };
         if !model.is_encoder() {
             model.require(&[Task::Generate], "predict a text's next token")?;
@@ -136,7 +137,7 @@ impl Corpus {
         })?;
         let (windows, tokens) = (split.training.len(), split.training.iter().map(Vec::len).sum::<usize>() as f64);
         let tokens_read = tokens * settings.steps(windows) as f64 / windows.div_ceil(settings.batch()) as f64;
-        let weights = model.graph.weights.iter().map(|weight| weight.shape.values() as f64).sum();
+        let weights = model.graph.values_held() as f64;
         Ok(Self { split, masking, weights, tokens_read })
     }
 

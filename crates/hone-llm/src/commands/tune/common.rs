@@ -1,22 +1,10 @@
 //! The options that every method has.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use hone_train::{Data, Decay, Method, Precision, Schedule, Settings, Weights};
 
-use crate::options::{AdapterArg, DeviceArgs, ModelArg, within};
-
-/// A number within `range`.
-pub fn between<T>(range: RangeInclusive<T>) -> impl Fn(&str) -> Result<T, String> + Clone + Send + Sync
-where
-    T: std::str::FromStr + PartialOrd + std::fmt::Display + Clone + Send + Sync,
-{
-    move |text| {
-        let number = text.trim().parse().ok().filter(|number| range.contains(number));
-        number.ok_or_else(|| format!("write a number from {} to {}", range.start(), range.end()))
-    }
-}
+use crate::options::{AdapterArg, DeviceArgs, ModelArg, between, format_among, within};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum PrecisionName {
@@ -91,6 +79,10 @@ struct WeightArgs {
     /// How trained matrices and kept activations are stored; the optimizer has f32 masters [default: bf16 for all weights of a bf16 model, else f32]
     #[arg(long, value_enum, ignore_case = true)]
     precision: Option<PrecisionName>,
+    /// Train all weights as they will be once rounded to this type, such as q4_0, and write DIR/model.gguf
+    #[arg(long, value_name = "TYPE", conflicts_with_all = ["rank", "alpha", "targets"])]
+    #[arg(value_parser = format_among(|format| !format.is_float() && format.run_len() == 1))]
+    qat: Option<hone_graph::Format>,
 }
 
 #[derive(clap::Args)]
@@ -188,6 +180,7 @@ impl Common {
             },
             weights: Weights {
                 full: weights.full,
+                qat: weights.qat,
                 rank: weights.rank,
                 alpha: weights.alpha,
                 targets: weights.targets.clone(),

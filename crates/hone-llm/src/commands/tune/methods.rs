@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use hone_train::{Check, Data, Method, Policy, Reward};
 
-use super::common::between;
-use crate::options::{Usage, within};
+use crate::options::{Usage, between, within};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Data")]

@@ -1,15 +1,17 @@
 mod common;
+pub mod distill;
 mod methods;
 
 use std::sync::Arc;
 
 use hone_graph::Device;
 use hone_models::{Checkpoint, Hub};
-use hone_train::{Data, Method, Outcome, Resources, tune};
+use hone_train::{Data, Method, Outcome, Resources, Settings, tune};
 
-use self::common::{Common, between};
+use self::common::Common;
 use self::methods::{ChatArgs, ClassifyArgs, EmbedArgs, PolicyArgs, PretrainArgs, PromptArgs, TextArgs};
 use crate::Result;
+use crate::options::between;
 use crate::results::print_report;
 use crate::terminal::{Bars, print_json, say};
 
@@ -112,17 +114,22 @@ pub fn run(command: Command) -> Result {
     let untrained =
         |seed| Checkpoint::untrained(model, config.as_ref().and_then(Option::as_deref), seed, &Hub::from_env(), &bars);
     let open = |seed| trained.clone().map_or_else(|| untrained(seed), Ok);
+    let outcome = tune(&open, &settings, Resources { device: &device, host: cpu.kernels(), progress: &bars })?;
+    show(outcome, &settings, common.json)
+}
+
+fn show(outcome: Outcome, settings: &Settings, as_json: bool) -> Result {
     let output = settings.output.display();
-    match tune(&open, &settings, Resources { device: &device, host: cpu.kernels(), progress: &bars })? {
+    match outcome {
         Outcome::Trained(report) => {
-            print_report(&report, common.json)?;
+            print_report(&report, as_json)?;
             say(format_args!("Wrote {output}, with its report in {}", settings.output.join("report.html").display()));
         }
         Outcome::UpToDate(report) => {
-            print_report(&report, common.json)?;
+            print_report(&report, as_json)?;
             say(format_args!("{output} is up to date, and this is its report; pass --overwrite to train again"));
         }
-        Outcome::Planned(plan) if common.json => print_json(&plan)?,
+        Outcome::Planned(plan) if as_json => print_json(&plan)?,
         Outcome::Planned(_) => say("Nothing was trained or written, since this is a dry run"),
     }
     Ok(())

@@ -1,0 +1,42 @@
+//! Quantization-aware training: products read rounded weights, and their gradient moves the unrounded ones.
+
+use hone_graph::{Format, WeightInfo};
+use hone_kernels::{Isa, Scales};
+use hone_models::{Checkpoint, with_one_format};
+
+use crate::Result;
+
+/// How one weight is rounded. Its levels come from scales that stay as they were at the start. Those are then stretched
+/// to the weights, so that moves too small to change a level still count.
+#[derive(Clone)]
+pub(crate) struct Rounding(pub Scales);
+
+impl Rounding {
+    fn fit(&self, values: &[f32]) -> (Scales, Vec<f32>) {
+        let (mut scales, levels) = (self.0.clone(), self.0.round_all(values, None));
+        scales.stretch(&levels, values);
+        (scales, levels)
+    }
+
+    pub(crate) fn rounded(&self, values: &[f32]) -> Vec<f32> {
+        let (scales, mut levels) = self.fit(values);
+        scales.apply(&mut levels);
+        levels
+    }
+
+    /// Gives `model` just the values that training read.
+    pub(crate) fn store(&self, name: &str, values: &[f32], model: &mut Checkpoint) {
+        let (scales, levels) = self.fit(values);
+        model.set_bytes(name, scales.format(), scales.pack(&levels));
+    }
+
+    /// For each weight of a float model that is to end up in `format`, by its name.
+    pub(crate) fn of_all(model: &Checkpoint, format: Format, isa: Isa) -> Result<Vec<(String, Self)>> {
+        let fit = |WeightInfo { name, format, shape }: WeightInfo| {
+            let scales = Scales::fit(isa, format, &model.tensors.floats(&name)?, Some(&vec![1.0; shape.columns()]));
+            Ok((name, Self(scales)))
+        };
+        let weights = with_one_format(&model.graph, format).weights.into_iter();
+        weights.filter(|weight| !weight.format.is_float()).map(fit).collect()
+    }
+}
