@@ -122,8 +122,9 @@ fn usual_output(name: &str, goal: &Goal, method: Method) -> PathBuf {
     format!("{name}-{kind}{suffix}.gguf").into()
 }
 
-/// Scripts that give no type, limit, effort or output look for the result under the name of an IQ4_NL file.
-fn link_for_scripts(output: &Path, name: &Path) -> Result {
+/// Scripts that give no type, limit, effort or output look for the result under the name of an IQ4_NL file, and ask the
+/// server for that. Gives the path to serve.
+fn link_for_scripts(output: &Path, name: &Path) -> Result<PathBuf> {
     let is_link =
         Report::read_beside(name).is_ok_and(|old| old.provenance.settings.get("type").is_some_and(|own| own.is_null()));
     if is_link || !name.exists() {
@@ -138,8 +139,9 @@ fn link_for_scripts(output: &Path, name: &Path) -> Result {
                 &to,
             )?;
         }
+        return Ok(name.to_owned());
     }
-    Ok(())
+    Ok(output.to_owned())
 }
 
 pub fn run(args: Args) -> Result {
@@ -158,11 +160,12 @@ pub fn run(args: Args) -> Result {
         &request,
         Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() },
     )?;
+    let mut served = request.output.clone();
     if args.output.is_none()
         && args.effort.is_none()
         && matches!(&request.goal, Goal::Within(budget) if !budget.has_limit())
     {
-        link_for_scripts(
+        served = link_for_scripts(
             &request.output,
             &usual_output(&source.short_name(), &Goal::Type(Format::Iq4Nl), request.method),
         )?;
@@ -181,7 +184,6 @@ pub fn run(args: Args) -> Result {
     if !args.serve {
         return Ok(());
     }
-    let argument =
-        ModelArgument { model: request.output.clone(), aliases: vec![source_name], ..ModelArgument::default() };
+    let argument = ModelArgument { model: served, aliases: vec![source_name], ..ModelArgument::default() };
     serve(Server::bind(port)?, sources(vec![argument], cpu), log::Format::Json, None)
 }
