@@ -1,0 +1,66 @@
+#!/usr/bin/env python3
+"""Prune, distill and export a model, and hold what `transformers` makes of each result against hone's own figure.
+
+Needs torch, transformers, accelerate and compressed-tensors. The figure is the perplexity of the windows that hone
+measured on, so it covers the rounding of activations too.
+"""
+
+import argparse
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOWS = 4
+TOLERANCE = 0.01
+
+
+def perplexity(folder: Path, text: str) -> float:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
+    leading, length, surprises = tokenizer("")["input_ids"], len(tokens) // WINDOWS, []
+    for start in range(0, WINDOWS * length, length):
+        window = torch.tensor(leading + tokens[start : start + length])
+        with torch.no_grad():
+            logits = model(window[None]).logits[0, len(window) // 2 - 1 : -1]
+        surprises.append(torch.nn.functional.cross_entropy(logits, window[len(window) // 2 :], reduction="none"))
+    return float(torch.cat(surprises).mean().exp())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--prune", default="--layers 27 --heads 6 --ffn 1280")
+    parser.add_argument("--tokens", default="4096", help="to calibrate on")
+    parser.add_argument("--hone", default="target/release/hone")
+    args = parser.parse_args()
+    args.work.mkdir(exist_ok=True)
+    held_out, text = args.work / "held-out.txt", args.text.read_text()[-2500:].strip()
+    held_out.write_text(text)
+
+    def hone(name: str, *words: object) -> Any:
+        command = [args.hone, *map(str, words), "--overwrite", "--json", "-o", args.work / name]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))["metrics"]
+
+    fitted = ["--calibration", args.text, "--calibration-tokens", args.tokens, "--held-out", held_out]
+    found = {"pruned": hone("pruned", "prune", args.model, *args.prune.split(), *fitted)}
+    healing = ["--student", args.work / "pruned", "--data", held_out, "--steps", 2, "--validation-share", 0]
+    hone("healed", "distill", args.model, *healing)
+    found["healed"] = hone("copy", "export", args.work / "healed", "--held-out", held_out)
+    found |= {name: hone(name, "export", args.model, "--scheme", name, *fitted) for name in ["w4a16", "w8a8", "fp8"]}
+    errors = []
+    for name, metrics in found.items():
+        ours, theirs = metrics["perplexity"]["after"], perplexity(args.work / name, text)
+        print(f"{name}: perplexity {ours:.4f} in hone, {theirs:.4f} there; KL {metrics['kl_divergence']['after']:.4f}")
+        errors.append(abs(ours / theirs - 1))
+    raise SystemExit(max(errors) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()
