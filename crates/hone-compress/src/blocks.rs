@@ -100,20 +100,18 @@ struct Piece {
 }
 
 impl Piece {
-    /// A line of JSON with the notes and the lengths, then each tensor's bytes and side.
-    fn to_bytes(&self) -> Vec<u8> {
+    /// The notes and the lengths, then each tensor's bytes and side.
+    fn save(&self, work: &WorkFolder, name: &str) -> Result<()> {
         let lens: Vec<_> = self.tensors.iter().map(|(name, own)| (name, own.bytes.len(), own.side.len())).collect();
-        let mut bytes = (serde_json::json!([self.notes, lens]).to_string() + "\n").into_bytes();
-        for Stored { bytes: own, side } in self.tensors.values() {
-            bytes.extend(own);
-            bytes.extend(side.iter().flat_map(|value| value.to_le_bytes()));
-        }
-        bytes
+        let parts = self.tensors.values().flat_map(|Stored { bytes, side }| {
+            [bytes.clone(), side.iter().flat_map(|value| value.to_le_bytes()).collect()].map(Ok)
+        });
+        work.save_headed(name, &(&self.notes, lens), parts)
     }
 
-    fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
-        let head = bytes.split_off(..=bytes.iter().position(|&byte| byte == b'\n')?)?;
-        let (notes, lens): (_, Vec<(String, usize, usize)>) = serde_json::from_slice(head).ok()?;
+    fn load(work: &WorkFolder, name: &str) -> Option<Self> {
+        let ((notes, lens), bytes) = work.load_headed::<(_, Vec<(String, usize, usize)>)>(name)?;
+        let mut bytes = &bytes[..];
         let tensors = lens.into_iter().map(|(name, len, side)| {
             Some((
                 name,
@@ -156,7 +154,7 @@ impl BlockPass<'_> {
     }
 
     fn saved(&self, stage: Stage) -> Option<Piece> {
-        Piece::from_bytes(&self.work.load(&self.name(stage))?)
+        Piece::load(self.work, &self.name(stage))
     }
 
     fn finished(&self, stage: Stage) -> Result<Piece> {
@@ -186,7 +184,7 @@ impl BlockPass<'_> {
         let head_notes = { head }.notes;
         for &stage in &blocks[notes.len()..] {
             let (piece, is_last) = (self.treat_block(stage, &mut text)?, Some(&stage) == blocks.last());
-            self.work.save(&self.name(stage), &piece.to_bytes())?;
+            piece.save(self.work, &self.name(stage))?;
             if !is_last {
                 text.advance_quantized(self.target.stage(stage), &|weight| Ok(piece.bytes_of(weight)))?;
             }
@@ -231,7 +229,7 @@ impl BlockPass<'_> {
             (Piece::default(), head_of(self.target).filter(|weight| self.treatment.treats(weight)));
         if let Some((weight, hessian)) = weight.zip(self.head.filter(|_| self.method != Method::Rtn)) {
             self.fit(&mut piece, &[weight], std::slice::from_ref(hessian), None)?;
-            self.work.save(&self.name(Stage::Head), &piece.to_bytes())?;
+            piece.save(self.work, &self.name(Stage::Head))?;
         }
         Ok(piece)
     }

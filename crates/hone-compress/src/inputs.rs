@@ -6,14 +6,13 @@ use std::time::Instant;
 use hone_graph::Format;
 use hone_io::{WorkFolder, machine};
 use hone_models::{Checkpoint, with_one_format};
-use hone_report::{FileRecord, Provenance};
+use hone_report::{FileRecord, HONE_VERSION, Provenance};
 use serde_json::{Value, json};
 
 use crate::calibration::Calibration;
 use crate::text::GivenTexts;
 use crate::{Error, Method, Resources, Result};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Read at once while checking a tensor.
 const CHECKED_VALUES: usize = 1 << 22;
 
@@ -57,12 +56,12 @@ impl Record {
     }
 
     pub(crate) fn identity(&self) -> String {
-        json!([VERSION, self.inputs, self.settings, self.seed]).to_string()
+        json!([HONE_VERSION, self.inputs, self.settings, self.seed]).to_string()
     }
 
     /// Whether an earlier result is of this very job.
     pub(crate) fn made(&self, old: &Provenance) -> bool {
-        (&old.hone_version[..], &old.inputs, old.seed) == (VERSION, &self.inputs, self.seed)
+        (&old.hone_version[..], &old.inputs, old.seed) == (HONE_VERSION, &self.inputs, self.seed)
             && self.settings.iter().all(|(key, value)| old.settings.get(key) == Some(value))
     }
 

@@ -67,7 +67,7 @@ impl Bench<'_> {
         job: &impl Serialize,
         steps: usize,
     ) -> Journal<'_, T> {
-        let name = id_of(&(env!("CARGO_PKG_VERSION"), self.engine.load.kv_type.name(), job));
+        let name = id_of(&(hone_report::HONE_VERSION, self.engine.load.kv_type.name(), job));
         let journal = Journal::open(self.work, &name, steps);
         if let done @ 1.. = steps - journal.missing().len() {
             tracing::info!("resuming: {done} of {steps} are done");

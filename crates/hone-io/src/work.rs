@@ -95,6 +95,24 @@ impl WorkFolder {
         (digest == Sha256::of(&bytes).as_bytes()).then_some(bytes)
     }
 
+    /// Saves a line of JSON, and then the `parts` that it describes.
+    pub fn save_headed<E: From<Error>>(
+        &self,
+        name: &str,
+        head: &impl serde::Serialize,
+        parts: impl IntoIterator<Item = Result<Vec<u8>, E>>,
+    ) -> Result<(), E> {
+        let line = serde_json::to_string(head).expect("plain data") + "\n";
+        self.save_parts(name, std::iter::once(Ok(line.into_bytes())).chain(parts))
+    }
+
+    /// Such a piece's head, and the bytes after it.
+    pub fn load_headed<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<(T, Vec<u8>)> {
+        let mut bytes = self.load(name)?;
+        let line = Vec::from_iter(bytes.drain(..=bytes.iter().position(|&byte| byte == b'\n')?));
+        Some((serde_json::from_slice(&line).ok()?, bytes))
+    }
+
     /// Drops a piece that is no longer needed.
     pub fn forget(&self, name: &str) {
         fs::remove_file(self.piece_path(name)).ok();

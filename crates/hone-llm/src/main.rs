@@ -2,6 +2,7 @@
 
 mod calibrating;
 mod commands;
+mod computing;
 mod decoding;
 mod log;
 mod options;

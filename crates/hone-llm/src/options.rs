@@ -1,10 +1,8 @@
 //! Arguments that mean the same in every command.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use hone_cpu::Cpu;
 use hone_engine::{EngineOptions, LoadOptions};
 use hone_graph::{Format, KvType};
 use hone_io::rows::FieldNames;
@@ -92,34 +90,15 @@ impl FieldArgs {
     }
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum DeviceName {
-    /// The best that this build has, which is the CPU
-    Auto,
-    Cpu,
-}
-
+/// For commands that write a model with its report.
 #[derive(clap::Args)]
-pub struct DeviceArgs {
-    /// Threads to compute with [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
-    /// Where to compute
-    #[arg(long, value_enum, default_value = "auto")]
-    device: DeviceName,
-}
-
-impl DeviceArgs {
-    pub fn has_threads(&self) -> bool {
-        self.threads.is_some()
-    }
-
-    pub fn start(&self) -> Result<Arc<Cpu>> {
-        let threads = self.threads.map_or_else(hone_io::machine::default_threads, usize::from);
-        match self.device {
-            DeviceName::Auto | DeviceName::Cpu => Ok(Arc::new(Cpu::new(threads)?)),
-        }
-    }
+pub struct ResultArgs {
+    /// Replace an earlier result there
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(clap::Args)]

@@ -283,6 +283,12 @@ impl Checkpoint {
         self.graph.weights[0].shape.rows()
     }
 
+    /// The first id that stands for different texts in the two models.
+    pub fn first_other_token(&self, other: &Self) -> Option<u32> {
+        let differs = |&id: &u32| self.codec.tokenizer.token_text(id) != other.codec.tokenizer.token_text(id);
+        (0..self.vocabulary().max(other.vocabulary()) as u32).find(differs)
+    }
+
     /// Every tensor: first the constants that no op reads, then the graph's weights in their order.
     pub fn tensor_list(&self) -> Result<Vec<WeightInfo>> {
         let is_weight = |name: &&String| self.graph.weights.iter().any(|weight| weight.name == **name);

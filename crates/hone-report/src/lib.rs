@@ -18,6 +18,7 @@ pub use text::{number, table};
 
 /// Raised when a field changes its meaning or goes; new fields do not raise it.
 pub const FORMAT_VERSION: u32 = 1;
+pub const HONE_VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {

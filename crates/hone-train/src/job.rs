@@ -1,22 +1,26 @@
 //! The whole job: check, estimate, train once or many times, write, report.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use hone_graph::{Format, Part};
 use hone_io::{IoContext, WorkFolder, bytes_text, machine};
 use hone_models::{Checkpoint, Task};
-use hone_report::{FileRecord, Report};
+use hone_report::{FileRecord, HONE_VERSION, Report};
 use serde_json::json;
 
 use crate::estimate::{self, Estimate, duration_text};
 use crate::objectives::{self, Objective, Pupil};
 use crate::output::{Output, QUANTIZED};
 use crate::recipe::{Recipe, Scope};
+use crate::rounding::{Rounding, Roundings};
+use crate::settings::{CLASSIFIER_BATCH, CLASSIFIER_EPOCHS};
 use crate::trial::{self, History, Trial, Values};
-use crate::{Error, Learner, Method, Resources, Result, Reward, Schedule, Sequence, Settings, drift, report, search};
+use crate::{
+    Blueprint, Error, Learner, Method, Resources, Result, Reward, Schedule, Sequence, Settings, drift, report, search,
+};
 
-pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_DRIFT_BYTES: u64 = 64_000_000;
 /// The setting in a report that stands for all that the result depends on.
 pub(crate) const JOB: &str = "job";
@@ -48,6 +52,8 @@ pub(crate) struct Job<'a> {
     pub started: Instant,
     /// In all, with those for further seeds.
     runs: usize,
+    /// Of the model that the first seed starts from.
+    roundings: Roundings,
 }
 
 /// Writes `settings.output` with its report. It appears only once it is whole, and has been opened again.
@@ -64,11 +70,8 @@ pub fn distill(
 ) -> Result<Outcome> {
     let (mut settings, open) = (settings.clone(), |_| Ok(student.clone()));
     if teacher.task == Task::ClassifyText {
-        let like = Settings {
-            method: Method::Classify { label_field: None, multi_label: false, target_accuracy: 0.0 },
-            ..settings.clone()
-        };
-        (settings.schedule.batch, settings.schedule.epochs) = (Some(like.batch()), Some(like.epochs()));
+        settings.schedule.batch.get_or_insert(CLASSIFIER_BATCH);
+        settings.schedule.epochs.get_or_insert(CLASSIFIER_EPOCHS);
     }
     run(&open, Some(teacher), &settings, resources)
 }
@@ -91,7 +94,9 @@ fn run(
     check_schedule(settings, census.held_out, steps)?;
     let recipes = search::recipes(Recipe::usual(&source, settings, scope, steps), settings, steps)?;
     let largest = recipes.iter().rev().max_by_key(|recipe| recipe.rank).unwrap_or(&recipes[0]);
-    let (model, blueprint) = largest.prepare(source.clone(), settings, scope, &*objective, resources.host.isa())?;
+    let (model, mut blueprint) = largest.prepare(source.clone(), settings, scope, &*objective)?;
+    let roundings = Rounding::of_all(&model, settings.weights.qat, resources.host.isa())?;
+    blueprint.roundings = Arc::clone(&roundings);
     let has_reference = matches!(settings.method, Method::Dpo { .. } | Method::Grpo(_) | Method::Ppo(_));
     let mut estimate = Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference);
     estimate.bytes += teacher.map_or(0, |teacher| teacher.graph.resident_bytes());
@@ -116,6 +121,7 @@ fn run(
         identity,
         started,
         runs,
+        roundings,
     };
     let is_same = |report: &Report| report.provenance.settings.get(JOB).is_some_and(|own| *own == job.identity);
     // What a command does can change while its text stays the same.
@@ -140,7 +146,7 @@ fn run(
         + if scope.writes_adapter { 0 } else { 4 * job.estimate.all_values as u64 };
     let work = output.open_work(&job.identity, bytes)?;
     let result = job
-        .run(recipes, &work)
+        .run(recipes, &work, &output)
         .and_then(|(mut report, draft)| output.publish(&draft, &mut report, settings.overwrites).map(|()| report));
     match result {
         // Running again would only fail again.
@@ -160,7 +166,7 @@ fn identity_of(settings: &Settings, inputs: &[FileRecord], blocks: usize) -> Str
     // What came through a pipe may be different each time.
     let mut paths = [&settings.data.path].into_iter().chain(&settings.data.validation).chain(&settings.data.drift_text);
     let once = paths.any(|path| !path.is_file() && !path.is_dir()).then(|| fastrand::u64(..));
-    let all = json!([VERSION, inputs, blocks, Settings { schedule, ..settings.clone() }, settings.seed, once]);
+    let all = json!([HONE_VERSION, inputs, blocks, Settings { schedule, ..settings.clone() }, settings.seed, once]);
     hone_io::Sha256::of(all.to_string().as_bytes())
 }
 
@@ -226,14 +232,18 @@ impl Job<'_> {
         Ok((readings, seconds))
     }
 
+    fn prepare(&self, recipe: Recipe) -> Result<(Checkpoint, Blueprint)> {
+        let (model, mut blueprint) =
+            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+        blueprint.roundings = match recipe.seed == self.settings.seed {
+            true => Arc::clone(&self.roundings),
+            false => Rounding::of_all(&model, self.settings.weights.qat, self.resources.host.isa())?,
+        };
+        Ok((model, blueprint))
+    }
+
     fn train(&self, recipe: Recipe, number: usize, work: &WorkFolder, says_time: bool) -> Result<(History, Values)> {
-        let (model, blueprint) = recipe.prepare(
-            (self.open)(recipe.seed)?,
-            self.settings,
-            self.scope,
-            &*self.objective,
-            self.resources.host.isa(),
-        )?;
+        let (model, blueprint) = self.prepare(recipe)?;
         let mut pupil = Pupil { learner: blueprint.load(&model, self.resources.device)?, reference: None };
         let start = self.read_start(&mut pupil.learner, says_time.then(|| self.runs - number))?.0;
         self.objective.begin(&mut pupil)?;
@@ -247,7 +257,12 @@ impl Job<'_> {
     }
 
     /// Tries each recipe, and then the best with further seeds. The result is the best one's, with the first seed.
-    fn run(&self, mut recipes: Vec<Recipe>, work: &WorkFolder) -> Result<(Report, std::path::PathBuf)> {
+    fn run(
+        &self,
+        mut recipes: Vec<Recipe>,
+        work: &WorkFolder,
+        output: &Output,
+    ) -> Result<(Report, std::path::PathBuf)> {
         let (tried, mut finished, mut values, mut says_time) = (recipes.len(), Vec::<Finished>::new(), None, true);
         for number in 0..self.runs {
             if number == tried {
@@ -284,9 +299,9 @@ impl Job<'_> {
                 values = Some(own);
             }
         }
-        let (best, draft) = (report::winner(&finished[..tried])?, work.path().join("draft"));
+        let (best, draft) = (report::winner(&finished[..tried])?, output.draft_in(work));
         let result = self.write(finished[best].0, values, (work, &format!("values-{best}")), &draft)?;
-        let mut report = report::of_tuning(self, &finished, tried, best, Output::weights_in(&draft)?);
+        let mut report = report::of_tuning(self, &finished, tried, best, output.weights_in(&draft)?);
         if let Some((teacher, result)) = self.teacher.zip(result) {
             report::add_teacher(&mut report, [teacher, &result], self.objective.against_teacher(&result)?);
         }
@@ -301,13 +316,7 @@ impl Job<'_> {
         (work, piece): (&WorkFolder, &str),
         draft: &Path,
     ) -> Result<Option<Checkpoint>> {
-        let (mut model, blueprint) = recipe.prepare(
-            (self.open)(recipe.seed)?,
-            self.settings,
-            self.scope,
-            &*self.objective,
-            self.resources.host.isa(),
-        )?;
+        let (mut model, blueprint) = self.prepare(recipe)?;
         let lens = blueprint.trained().map(|(_, weight)| weight.shape.values()).collect();
         let values = values.or_else(|| Some(trial::load::<()>(work, piece, lens)?.1.collect()));
         blueprint.store(

@@ -11,7 +11,7 @@ use hone_graph::{
 use hone_models::Checkpoint;
 
 use crate::losses::Loss;
-use crate::{Error, Packing, Reading, Result, Rounding, Sequence};
+use crate::{Error, Packing, Reading, Result, Sequence};
 
 /// Products gain nothing from more rows than this, and lose much with fewer than that.
 const PACK_TOKENS: (usize, usize) = (128, 1024);
@@ -40,7 +40,7 @@ pub struct Blueprint {
     /// What logits are divided by.
     pub temperature: f32,
     /// By name: the trained weights that products read rounded, and those whose learning rate is multiplied.
-    pub(crate) roundings: Arc<HashMap<String, Rounding>>,
+    pub(crate) roundings: crate::rounding::Roundings,
     pub(crate) paces: HashMap<String, f32>,
 }
 

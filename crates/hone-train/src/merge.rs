@@ -6,7 +6,7 @@ use std::time::Instant;
 use hone_engine::{Encoder, LoadOptions, Model, Window, cosine};
 use hone_eval::{Workload, median};
 use hone_graph::Format;
-use hone_io::{IoContext, Quiet};
+use hone_io::Quiet;
 use hone_models::{Checkpoint, Task};
 use hone_report::{FORMAT_VERSION, FileRecord, Metric, Report, Unit};
 
@@ -33,10 +33,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         return Err(Error::Usage("the base is a GGUF file, so the output must be one too, such as merged.gguf".into()));
     }
     let inputs: Vec<_> = source.files.iter().map(|file| file.as_path()).collect();
-    let place = if is_gguf { Output::beside(output, &inputs, overwrites)? } else { Output::new(output, &inputs)? };
-    if !is_gguf {
-        place.check_free(overwrites)?;
-    }
+    let place = if is_gguf { Output::file } else { Output::folder }(output, &inputs, overwrites)?;
     // Rounding to four bits again would lose most of what a small change adds.
     let stored = |format: Format| {
         if format.is_float() {
@@ -49,7 +46,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
     };
     let (base, merged) = (source.without_adapters()?, source.merged(stored)?);
     let work = place.open_work("merge", merged.graph.weight_bytes())?;
-    let draft = work.path().join(if is_gguf { "draft.gguf" } else { "draft" });
+    let draft = place.draft_in(&work);
     resources.progress.begin("Merging", 1);
     if is_gguf { merged.write_gguf(&draft) } else { merged.write_folder(&draft) }?;
     let result = Checkpoint::open_path(&draft)?;
@@ -74,11 +71,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
     let lost = "Rounding moves this model about as far as its adapter does, so little of the tuning may be left. Keep the \
                 adapter apart, or merge it into a base in float.";
     let records = source.files.iter().map(|file| FileRecord::of(file)).collect::<Result<_, _>>()?;
-    let written = if is_gguf {
-        FileRecord { name: FileRecord::name_of(output), ..FileRecord::of(&draft)? }
-    } else {
-        Output::weights_in(&draft)?
-    };
+    let written = place.weights_in(&draft)?;
     let mut report = Report {
         format_version: FORMAT_VERSION,
         command: "merge".into(),
@@ -89,13 +82,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         notes: (after > 1.01 * before).then_some(widened).into_iter().chain(is_lost.then(|| lost.into())).collect(),
         provenance: provenance(source, resources, started, records, written),
     };
-    if is_gguf {
-        report.write_beside(output)?;
-        std::fs::rename(&draft, output).doing("write", output)?;
-    } else {
-        place.publish(&draft, &mut report, overwrites)?;
-    }
-    Ok(report)
+    place.publish(&draft, &mut report, overwrites).map(|()| report)
 }
 
 fn compare_decoders(source: &Checkpoint, models: [&Checkpoint; 2], resources: Resources<'_>) -> Result<Metrics> {

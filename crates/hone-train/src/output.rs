@@ -1,4 +1,4 @@
-//! The folder with a result and its report, which is filled only once both are whole.
+//! The folder or file that a result goes to, with its report, once both are whole.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,10 @@ const WEIGHTS: [&str; 3] = ["adapter_model.safetensors", QUANTIZED, "model.safet
 /// The setting in a report that lists what was written with it.
 const WRITTEN: &str = "files";
 
-pub struct Output(PathBuf);
+pub struct Output {
+    path: PathBuf,
+    is_file: bool,
+}
 
 fn entries(folder: &Path) -> Vec<String> {
     let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -31,34 +34,39 @@ impl Output {
                 refuse("this holds an input, and inputs are never overwritten; choose another output")
             }
             whole if whole.exists() && !whole.is_dir() => refuse("this is a file, and the output is a folder"),
-            whole => Ok(Self(whole)),
+            path => Ok(Self { path, is_file: false }),
         }
     }
 
-    /// For a single file, which needs only a place to work in.
-    pub fn beside(file: &Path, inputs: &[&Path], overwrites: bool) -> Result<Self> {
+    /// A folder that is checked to be free.
+    pub fn folder(path: &Path, inputs: &[&Path], overwrites: bool) -> Result<Self> {
+        Self::new(path, inputs).and_then(|own| own.check_free(overwrites).map(|()| own))
+    }
+
+    /// A GGUF file, whose report goes beside it.
+    pub fn file(file: &Path, inputs: &[&Path], overwrites: bool) -> Result<Self> {
         let problem = match () {
             () if inputs.iter().any(|input| is_same_file(input, file)) => {
                 "this is an input, and is never overwritten; choose another output"
             }
             () if file.is_dir() => "this is a folder, and the output is a file",
             () if file.exists() && !overwrites => "this file exists; pass --overwrite to replace it, or choose another",
-            () => return Ok(Self(std::path::absolute(file).unwrap_or(file.to_owned()))),
+            () => return Ok(Self { path: file.to_owned(), is_file: true }),
         };
         Err(hone_io::Error::content(file, problem).into())
     }
 
     /// The report of what is there, if its weights are intact.
     pub fn earlier_report(&self) -> Option<Report> {
-        let report = Report::read(&self.0.join(REPORTS[0])).ok()?;
+        let report = Report::read(&self.path.join(REPORTS[0])).ok()?;
         let weights = &report.provenance.output;
-        (WEIGHTS.contains(&&weights.name[..]) && FileRecord::of(&self.0.join(&weights.name)).ok()? == *weights)
+        (WEIGHTS.contains(&&weights.name[..]) && FileRecord::of(&self.path.join(&weights.name)).ok()? == *weights)
             .then_some(report)
     }
 
     /// Only an earlier result is ever replaced, and only when that is asked for.
     pub fn check_free(&self, overwrites: bool) -> Result<()> {
-        let (present, report) = (entries(&self.0), Report::read(&self.0.join(REPORTS[0])).ok());
+        let (present, report) = (entries(&self.path), Report::read(&self.path.join(REPORTS[0])).ok());
         let listed = report.as_ref().and_then(|report| report.provenance.settings.get(WRITTEN)?.as_array());
         let is_own = |name: &&String| {
             listed.is_some_and(|listed| REPORTS.contains(&&name[..]) || listed.iter().any(|own| own == *name))
@@ -70,14 +78,14 @@ impl Output {
             None if present.is_empty() || overwrites => return Ok(()),
             None => "this folder has an earlier result; pass --overwrite to replace it, or choose another".into(),
         };
-        Err(Error::from(hone_io::Error::content(&self.0, problem)))
+        Err(Error::from(hone_io::Error::content(&self.path, problem)))
     }
 
     /// Makes the folders above it, and the one that its work is kept in.
     pub fn open_work(&self, job: &str, bytes: u64) -> Result<WorkFolder> {
-        let parent = self.0.parent().unwrap_or(&self.0);
+        let parent = self.path.parent().filter(|own| !own.as_os_str().is_empty()).unwrap_or(Path::new("."));
         std::fs::create_dir_all(parent).doing("create", parent)?;
-        let work = WorkFolder::open(&self.0, &hone_io::Sha256::of(job.as_bytes()))?;
+        let work = WorkFolder::open(&self.path, &hone_io::Sha256::of(job.as_bytes()))?;
         if work.replaced_other_job() {
             tracing::warn!(
                 "starting again: the unfinished work in {} had other inputs or settings",
@@ -88,32 +96,48 @@ impl Output {
         Ok(work)
     }
 
-    /// The record of the weights in a folder.
-    pub fn weights_in(draft: &Path) -> Result<FileRecord> {
-        Ok(FileRecord::of(
-            &draft.join(WEIGHTS.into_iter().find(|name| draft.join(name).exists()).unwrap_or(WEIGHTS[2])),
-        )?)
+    /// Where the result is written first.
+    pub fn draft_in(&self, work: &WorkFolder) -> PathBuf {
+        work.path().join(if self.is_file { "draft.gguf" } else { "draft" })
+    }
+
+    /// The record of a draft's weights, under the name that they will have.
+    pub fn weights_in(&self, draft: &Path) -> Result<FileRecord> {
+        if self.is_file {
+            return Ok(FileRecord { name: FileRecord::name_of(&self.path), ..FileRecord::of(draft)? });
+        }
+        let name = WEIGHTS.into_iter().find(|name| draft.join(name).exists()).unwrap_or(WEIGHTS[2]);
+        Ok(FileRecord::of(&draft.join(name))?)
     }
 
     /// Puts the report with what is in `draft`, and moves that into place.
     pub fn publish(&self, draft: &Path, report: &mut Report, overwrites: bool) -> Result<()> {
+        if self.is_file {
+            report.write_beside(&self.path)?;
+            return Ok(std::fs::rename(draft, &self.path).doing("write", &self.path)?);
+        }
         report.provenance.settings.insert(WRITTEN.into(), entries(draft).into());
         for (name, text) in REPORTS.into_iter().zip([report.to_json() + "\n", report.to_html()]) {
             write_atomically(&draft.join(name), text.as_bytes())?;
         }
         self.check_free(overwrites)?;
-        if !self.0.exists() {
-            return Ok(std::fs::rename(draft, &self.0).doing("write", &self.0)?);
+        if !self.path.exists() {
+            return Ok(std::fs::rename(draft, &self.path).doing("write", &self.path)?);
         }
         // The folder itself stays, since it may be a shell's or a mount point. The report comes first and the weights
         // last, so what a kill leaves is known to be hone's, and to be unfinished.
-        for old in entries(&self.0).iter().filter(|name| !REPORTS.contains(&&name[..])).map(|name| self.0.join(name)) {
+        for old in
+            entries(&self.path).iter().filter(|name| !REPORTS.contains(&&name[..])).map(|name| self.path.join(name))
+        {
             if old.is_dir() { std::fs::remove_dir_all(&old) } else { std::fs::remove_file(&old) }
                 .doing("replace", &old)?;
         }
         let mut names = entries(draft);
         names.sort_by_key(|name| (!REPORTS.contains(&&name[..]), WEIGHTS.contains(&&name[..])));
-        Ok(names.iter().try_for_each(|name| relocate(&draft.join(name), &self.0.join(name))).doing("write", &self.0)?)
+        Ok(names
+            .iter()
+            .try_for_each(|name| relocate(&draft.join(name), &self.path.join(name)))
+            .doing("write", &self.path)?)
     }
 }
 

@@ -1,14 +1,11 @@
 //! The settings of one run with every default filled in, and the model that it starts from.
 
-use std::sync::Arc;
-
 use hone_graph::Format;
-use hone_kernels::Isa;
 use hone_models::Checkpoint;
 use serde::{Deserialize, Serialize};
 
 use crate::objectives::Objective;
-use crate::{Blueprint, Decay, Error, Method, Packing, Precision, Result, Rounding, Settings};
+use crate::{Blueprint, Decay, Error, Method, Packing, Precision, Result, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Recipe {
@@ -141,7 +138,6 @@ impl Recipe {
         settings: &Settings,
         scope: Scope,
         objective: &dyn Objective,
-        isa: Isa,
     ) -> Result<(Checkpoint, Blueprint)> {
         let source = if source.has_adapters() && !scope.continues { source.merged(|_| Format::F32)? } else { source };
         let (mut model, schedule) = (objective.with_head(source, self.seed)?, &settings.schedule);
@@ -158,8 +154,6 @@ impl Recipe {
             true => Packing { units: 1, shares_prefixes: false, ..blueprint.packing },
             false => Packing { units: schedule.micro_batch.unwrap_or(usize::MAX), ..blueprint.packing },
         };
-        let roundings = settings.weights.qat.map(|format| Rounding::of_all(&model, format, isa)).transpose()?;
-        blueprint.roundings = Arc::new(roundings.into_iter().flatten().collect());
         Ok((model, blueprint))
     }
 }

@@ -9,7 +9,7 @@ use hone_report::{FORMAT_VERSION, FileRecord, Metric, Plot, Provenance, Report, 
 use serde_json::{Map, Value, json};
 
 use crate::figures::Figure;
-use crate::job::{Finished, JOB, Job, VERSION};
+use crate::job::{Finished, JOB, Job};
 use crate::losses::spread;
 use crate::output::QUANTIZED;
 use crate::trial::History;
@@ -42,7 +42,7 @@ pub fn provenance(
     output: FileRecord,
 ) -> Provenance {
     Provenance {
-        hone_version: VERSION.into(),
+        hone_version: hone_report::HONE_VERSION.into(),
         created: hone_report::now(),
         machine: format!("{}, {}", machine::cpu_name(), resources.device.describe()),
         parent_model: source.name.clone(),

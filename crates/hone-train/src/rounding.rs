@@ -1,10 +1,16 @@
 //! Quantization-aware training: products read rounded weights, and their gradient moves the unrounded ones.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use hone_graph::{Format, WeightInfo};
 use hone_kernels::{Isa, Scales};
 use hone_models::{Checkpoint, with_one_format};
 
 use crate::Result;
+
+/// By the names of the weights.
+pub(crate) type Roundings = Arc<HashMap<String, Rounding>>;
 
 /// How one weight is rounded. Its levels come from scales that stay as they were at the start. Those are then stretched
 /// to the weights, so that moves too small to change a level still count.
@@ -30,13 +36,13 @@ impl Rounding {
         model.set_bytes(name, scales.format(), scales.pack(&levels));
     }
 
-    /// For each weight of a float model that is to end up in `format`, by its name.
-    pub(crate) fn of_all(model: &Checkpoint, format: Format, isa: Isa) -> Result<Vec<(String, Self)>> {
+    /// For each weight of a float model that is to end up in `format`.
+    pub(crate) fn of_all(model: &Checkpoint, format: Option<Format>, isa: Isa) -> Result<Roundings> {
         let fit = |WeightInfo { name, format, shape }: WeightInfo| {
             let scales = Scales::fit(isa, format, &model.tensors.floats(&name)?, Some(&vec![1.0; shape.columns()]));
             Ok((name, Self(scales)))
         };
-        let weights = with_one_format(&model.graph, format).weights.into_iter();
-        weights.filter(|weight| !weight.format.is_float()).map(fit).collect()
+        let weights = format.into_iter().flat_map(|format| with_one_format(&model.graph, format).weights);
+        weights.filter(|weight| !weight.format.is_float()).map(fit).collect::<Result<_>>().map(Arc::new)
     }
 }

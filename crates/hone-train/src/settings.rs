@@ -9,6 +9,9 @@ use serde::{Serialize, Serializer};
 
 use crate::Reward;
 
+pub(crate) const CLASSIFIER_BATCH: usize = 32;
+pub(crate) const CLASSIFIER_EPOCHS: f64 = 5.0;
+
 /// Serialized, it is all that a result depends on beside the files' contents.
 #[derive(Clone, Debug, Serialize)]
 pub struct Settings {
@@ -193,7 +196,7 @@ impl Settings {
     /// Examples in a step.
     pub(crate) fn batch(&self) -> usize {
         self.schedule.batch.unwrap_or(match self.method {
-            Method::Embed { .. } | Method::Classify { .. } => 32,
+            Method::Embed { .. } | Method::Classify { .. } => CLASSIFIER_BATCH,
             Method::Grpo(_) => 4,
             Method::Ppo(_) => 16,
             _ => 8,
@@ -201,7 +204,7 @@ impl Settings {
     }
 
     pub(crate) fn epochs(&self) -> f64 {
-        self.schedule.epochs.unwrap_or(if let Method::Classify { .. } = self.method { 5.0 } else { 1.0 })
+        self.schedule.epochs.unwrap_or(if let Method::Classify { .. } = self.method { CLASSIFIER_EPOCHS } else { 1.0 })
     }
 
     pub(crate) fn steps(&self, examples: usize) -> usize {

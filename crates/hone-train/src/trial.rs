@@ -57,9 +57,11 @@ pub(crate) fn save(
     head: &impl Serialize,
     values: impl Iterator<Item = Result<Vec<f32>>>,
 ) -> Result<()> {
-    let head = serde_json::to_string(head).expect("plain data") + "\n";
-    let values = values.map(|values| Ok(values?.iter().flat_map(|value| value.to_le_bytes()).collect()));
-    work.save_parts(name, std::iter::once(Ok(head.into_bytes())).chain(values))
+    work.save_headed(
+        name,
+        head,
+        values.map(|values| Ok(values?.iter().flat_map(|value| value.to_le_bytes()).collect())),
+    )
 }
 
 /// The same again, where the weights have these lengths, over and over.
@@ -68,9 +70,7 @@ pub(crate) fn load<T: serde::de::DeserializeOwned>(
     name: &str,
     lens: Vec<usize>,
 ) -> Option<(T, impl Iterator<Item = Vec<f32>>)> {
-    let bytes = work.load(name)?;
-    let mut at = bytes.iter().position(|&byte| byte == b'\n')? + 1;
-    let head = serde_json::from_slice(&bytes[..at]).ok()?;
+    let ((head, bytes), mut at) = (work.load_headed(name)?, 0);
     let next = move |len: usize| {
         at += 4 * len;
         Some(bytes.get(at - 4 * len..at)?.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value)).collect())

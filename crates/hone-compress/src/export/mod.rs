@@ -6,7 +6,7 @@ mod compressed;
 use std::path::{Path, PathBuf};
 
 use hone_graph::{Format, WeightInfo};
-use hone_io::{IoContext, WorkFolder};
+use hone_io::WorkFolder;
 use hone_models::{Checkpoint, Compressed, Compression, stays_float};
 use hone_report::{FileRecord, Report};
 use hone_train::Output;
@@ -70,14 +70,14 @@ pub fn export(original: &Checkpoint, export: &Export, resources: Resources<'_>) 
     let source = &inputs::merged(original)?;
     let paths = inputs::paths_of(source, export.text.paths());
     let output = match export.target {
-        Target::Gguf => source.gguf_metadata().map(|_| Output::beside(&export.output, &paths, export.overwrites))??,
+        Target::Gguf => source.gguf_metadata().map(|_| Output::file(&export.output, &paths, export.overwrites))??,
         _ if !source.is_folder() => {
             return Err(Error::Usage(format!(
                 "{} is a GGUF file, which has no config for a folder; export the checkpoint that it was made from",
                 source.name
             )));
         }
-        _ => Output::new(&export.output, &paths).and_then(|own| own.check_free(export.overwrites).map(|()| own))?,
+        _ => Output::folder(&export.output, &paths, export.overwrites)?,
     };
     let scheme = if let Target::CompressedTensors(scheme) = export.target { Some(scheme) } else { None };
     let (compression, notes) = scheme.map(|scheme| compressed::settle(source, scheme)).transpose()?.unzip();
@@ -122,13 +122,10 @@ pub fn export(original: &Checkpoint, export: &Export, resources: Resources<'_>) 
             Job { original, source, export, compression, work: &work, resources },
             given.complete(source, &work, resources)?,
         );
-        let draft = work.path().join(if export.target == Target::Gguf { "draft.gguf" } else { "draft" });
+        let draft = output.draft_in(&work);
         let compressed = job.write(&draft, &texts, &mut notes)?;
         let measured = job.measure(&draft, compressed.as_ref(), &texts)?;
-        let written = match export.target {
-            Target::Gguf => FileRecord { name: FileRecord::name_of(&export.output), ..FileRecord::of(&draft)? },
-            _ => Output::weights_in(&draft)?,
-        };
+        let written = output.weights_in(&draft)?;
         let title = format!(
             "{} as {format}{}",
             source.name,
@@ -192,14 +189,10 @@ impl Job<'_> {
 
     fn publish(&self, output: &Output, draft: &Path, report: &mut Report) -> Result<()> {
         let Export { output: path, overwrites, target, .. } = self.export;
-        if *target != Target::Gguf {
-            return Ok(output.publish(draft, report, *overwrites)?);
+        if *target == Target::Gguf {
+            let modelfile = self.source.modelfile(&FileRecord::name_of(path)).0;
+            hone_io::write_atomically(&modelfile_path(path), modelfile.as_bytes())?;
         }
-        report.write_beside(path)?;
-        hone_io::write_atomically(
-            &modelfile_path(path),
-            self.source.modelfile(&FileRecord::name_of(path)).0.as_bytes(),
-        )?;
-        Ok(std::fs::rename(draft, path).doing("write", path)?)
+        Ok(output.publish(draft, report, *overwrites)?)
     }
 }

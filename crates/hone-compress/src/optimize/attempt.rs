@@ -1,7 +1,7 @@
 //! Makes a file and measures it, and under a budget makes another if that shows the estimates to be off.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hone_engine::EngineOptions;
 use hone_eval::task::Change;
@@ -110,7 +110,7 @@ impl Job<'_> {
                 .map(|(best, choice)| (best, Some(choice)))?,
         };
         if request.effort == Effort::Max {
-            best = self.train(&ground, best, planner.as_mut())?;
+            best = self.train(&ground, best, planner.as_ref().map_or(Figures::default(), |own| own.limits))?;
         }
         let change = self.sit_task(&best.model, work)?;
         let verdicts = change.iter().flat_map(|change| &change.verdicts);
@@ -170,7 +170,14 @@ impl Job<'_> {
         Ok(Attempt { notes, sides, ..self.judge(ground, path, number, planner)? })
     }
 
-    /// Reads a file again, and measures it against each limit.
+    /// Reads a file again, and measures what it lost.
+    fn reload(&self, ground: &Ground<'_>, path: &Path) -> Result<(Checkpoint, Measured)> {
+        let mut model = Checkpoint::open_path(path)?;
+        model.name = FileRecord::name_of(&self.request.output);
+        Measured::quality(self.original, &model, &ground.texts, self.resources).map(|measured| (model, measured))
+    }
+
+    /// Measures a file against each limit.
     fn judge(
         &self,
         ground: &Ground<'_>,
@@ -178,9 +185,7 @@ impl Job<'_> {
         number: usize,
         planner: Option<&mut Planner<'_>>,
     ) -> Result<Attempt> {
-        let (mut model, resources) = (Checkpoint::open_path(&path)?, self.resources);
-        model.name = FileRecord::name_of(&self.request.output);
-        let mut measured = Measured::quality(self.original, &model, &ground.texts, resources)?;
+        let ((model, mut measured), resources) = (self.reload(ground, &path)?, self.resources);
         measured.time(self.original, &model, self.request.text.seed, resources)?;
         let size = Some(path.metadata().doing("read", &path)?.len());
         let (mut found, mut checks) =
@@ -247,7 +252,7 @@ impl Job<'_> {
     }
 
     /// Quantization-aware training, whose result is kept only if its loss is lower.
-    fn train(&self, ground: &Ground<'_>, mut start: Attempt, planner: Option<&mut Planner<'_>>) -> Result<Attempt> {
+    fn train(&self, ground: &Ground<'_>, mut start: Attempt, limits: Figures) -> Result<Attempt> {
         let (resources, started, texts) = (self.resources, std::time::Instant::now(), &ground.texts);
         let scales = |(name, side): (String, Vec<f32>)| {
             let format = start.model.tensors.info(&name)?.format;
@@ -271,14 +276,13 @@ impl Job<'_> {
         let ((model, losses), path) = (healing.run(ground.work, resources)?, ground.work.path().join("trained.gguf"));
         { model }.write_gguf(&path)?;
         let seconds = started.elapsed().as_secs_f64();
-        let trained = self.judge(ground, path, start.number, planner)?;
-        let kl = [&start, &trained].map(|own| own.measured.divergence.kl);
+        let (model, measured) = self.reload(ground, &path)?;
+        let kl = [&start.measured, &measured].map(|own| own.divergence.kl);
         // Its types are the same, so a second timing would only add noise.
         if kl[1] < kl[0] {
-            (start.path, start.model, start.found.kl) = (trained.path, trained.model, trained.found.kl);
-            start.measured.divergence = trained.measured.divergence;
-            let pairs = start.checks.iter_mut().zip(trained.checks);
-            pairs.filter(|(old, _)| old.limit.starts_with("--max-kl")).for_each(|(old, new)| *old = new);
+            (start.path, start.model, start.found.kl) = (path, model, Some(kl[1]));
+            start.measured.divergence = measured.divergence;
+            start.checks = limits.check(start.found);
         }
         Ok(Attempt { training: Some(Training { kl, losses, seconds }), ..start })
     }

@@ -7,11 +7,11 @@ mod story;
 use std::path::Path;
 
 use hone_graph::Graph;
-use hone_io::{IoContext, Sha256, WorkFolder, bytes_text, is_same_file, machine};
+use hone_io::{IoContext, bytes_text, is_same_file};
 use hone_models::gguf::{self, Metadata};
 use hone_models::{Checkpoint, with_one_format};
 use hone_report::{FileRecord, Report};
-use hone_train::Healing;
+use hone_train::{Healing, Output};
 
 pub use self::request::{Effort, Goal, Request, TaskGate};
 use crate::blocks::tensor_list;
@@ -103,16 +103,9 @@ pub fn optimize_for(original: &Checkpoint, request: &Request, resources: Resourc
         if request.surveys() { Survey::bytes(&source.graph, tokens.min(request.effort.survey_tokens())) } else { 0 };
     let states = 2 * Calibration::state_bytes(&source.graph, request.method, tokens);
     let needed = surveying.max(bytes + bytes.max(states)) + training + SPARE_DISK_BYTES;
-    let work = WorkFolder::open(output, &Sha256::of(record.identity().as_bytes()))?;
-    if work.replaced_other_job() {
-        tracing::warn!("starting again: the unfinished work in {} had other inputs or settings", work.path().display());
-    }
+    let work = Output::file(output, &[], true)?.open_work(&record.identity(), needed)?;
     let job = Job { source, original, request, resources, metadata: &metadata, record };
-    let space = machine::require_disk_space(folder_of(output), needed.saturating_sub(work.saved_bytes()));
-    let result = space
-        .map_err(Error::from)
-        .and_then(|()| job.run(given, planner, &work))
-        .and_then(|(report, draft)| job.publish(report, &draft));
+    let result = job.run(given, planner, &work).and_then(|(report, draft)| job.publish(report, &draft));
     inputs::conclude(result, work).map(|report| Outcome { report, was_up_to_date: false })
 }
 

@@ -111,8 +111,7 @@ pub fn prune(original: &Checkpoint, pruning: &Pruning, resources: Resources<'_>)
     for weight in original.graph.weights.iter().filter(|weight| !weight.format.is_float()) {
         source.convert(&weight.name, Format::F16);
     }
-    let output = Output::new(&pruning.output, &inputs::paths_of(&source, pruning.text.paths()))?;
-    output.check_free(pruning.overwrites)?;
+    let output = Output::folder(&pruning.output, &inputs::paths_of(&source, pruning.text.paths()), pruning.overwrites)?;
     let is_fitted = pruning.changes_shape() || !pruning.by_magnitude;
     let calibration = if is_fitted { pruning.text.calibration_tokens.unwrap_or(CALIBRATION_TOKENS) } else { 0 };
     let amounts = Amounts { calibration, held_out: HELD_OUT_TOKENS, training: 0 };
@@ -140,12 +139,12 @@ pub fn prune(original: &Checkpoint, pruning: &Pruning, resources: Resources<'_>)
     let work = output.open_work(&record.identity(), 5 * source.graph.weight_bytes())?;
     let run = || {
         let (notes, texts, draft) =
-            (given.notes.clone(), given.complete(&source, &work, resources)?, work.path().join("draft"));
+            (given.notes.clone(), given.complete(&source, &work, resources)?, output.draft_in(&work));
         let mut job = Job { pruning, heads, texts, notes, work: &work, resources };
         let (model, kept, losses) = job.without_layers(&source)?;
         let model = job.narrowed(model)?;
         job.thinned(model)?.write_folder(&draft)?;
-        let (result, written) = (Checkpoint::open_path(&draft)?, Output::weights_in(&draft)?);
+        let (result, written) = (Checkpoint::open_path(&draft)?, output.weights_in(&draft)?);
         let mut report = job.report([original, &result], || record.provenance(&source, written, resources), losses)?;
         report.provenance.settings.insert("kept_layers".into(), kept.into());
         output.publish(&draft, &mut report, pruning.overwrites)?;
@@ -158,10 +157,13 @@ impl Job<'_> {
     /// With the blocks that are left, and what leaving out each alone would cost.
     fn without_layers(&self, source: &Checkpoint) -> Result<(Checkpoint, Option<Vec<usize>>, Vec<f64>)> {
         let Some(count) = self.pruning.layers else { return Ok((source.clone(), None, Vec::new())) };
-        let saved = self.work.load("layers").and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let found = saved
-            .map_or_else(|| layers::best_blocks(source, count, &self.texts.calibration.windows, self.resources), Ok)?;
-        self.work.save("layers", &serde_json::to_vec(&found).expect("plain data"))?;
+        let found = match self.work.load_headed("layers") {
+            Some((found, _)) => found,
+            None => {
+                let found = layers::best_blocks(source, count, &self.texts.calibration.windows, self.resources)?;
+                self.work.save_headed::<Error>("layers", &found, []).map(|()| found)?
+            }
+        };
         Ok((source.with_blocks(&found.0)?, Some(found.0), found.1))
     }
 

@@ -56,15 +56,12 @@ impl Survey<'_> {
 
     /// With the Hessian for the output head.
     pub(crate) fn saved_or_run(&self, windows: &[Window]) -> Result<(Findings, Hessian)> {
-        let saved = self.work.load(PIECE).and_then(|bytes| {
-            let (head, values) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n')? + 1);
-            let (findings, width, tokens) = serde_json::from_slice(head).ok()?;
-            Some((findings, Hessian { width, tokens, values: Format::F32.decode(values) }))
-        });
-        let (findings, head) = saved.map_or_else(|| self.run(windows), Ok)?;
-        let line = serde_json::json!([findings, head.width, head.tokens]).to_string() + "\n";
+        if let Some(((findings, width, tokens), values)) = self.work.load_headed(PIECE) {
+            return Ok((findings, Hessian { width, tokens, values: Format::F32.decode(&values) }));
+        }
+        let (findings, head) = self.run(windows)?;
         let values = head.values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        self.work.save_parts(PIECE, [line.into_bytes(), values].map(Ok::<_, crate::Error>))?;
+        self.work.save_headed(PIECE, &(&findings, head.width, head.tokens), [Ok::<_, crate::Error>(values)])?;
         Ok((findings, head))
     }
 
@@ -119,15 +116,14 @@ impl Survey<'_> {
     /// The tables and the output head. What errors cost in a tied embedding is added to the head's Hessian.
     fn price_ends(&self, sweep: &mut Sweep<'_>, head: &mut Hessian, findings: &mut Findings) -> Result<()> {
         let (graph, tokens) = (&self.source.graph, sweep.tokens());
-        if let Some((name, exposure)) = head_of(graph).and_then(|own| sweep.exposures.remove_entry(&own.name)) {
-            let mut exposure = exposure;
+        if let Some((name, mut exposure)) = head_of(graph).and_then(|own| sweep.exposures.remove_entry(&own.name)) {
             if let Some(table) = sweep.tables.remove(&name) {
                 let diagonal = head.values.iter_mut().step_by(head.width + 1);
                 for ((entry, cost), more) in diagonal.zip(&mut exposure.columns).zip(table.columns) {
                     (*entry, *cost) = (*entry + more, *cost + more);
                 }
             }
-            let factor = head.factor(head.order(1, false)).filter(|_| self.method == Method::Gptq);
+            let factor = (self.method == Method::Gptq).then(|| head.factor(head.order(1, false))).flatten();
             exposure
                 .columns
                 .iter_mut()

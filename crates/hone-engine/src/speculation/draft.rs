@@ -30,8 +30,7 @@ impl DraftModel {
     /// Refuses a draft model whose tokens mean something else.
     pub fn check(draft: &Checkpoint, target: &Checkpoint) -> Result<()> {
         [draft, target].iter().try_for_each(|model| model.require_decoder("a draft model with"))?;
-        let differs = |&id: &u32| draft.codec.tokenizer.token_text(id) != target.codec.tokenizer.token_text(id);
-        match (0..draft.vocabulary().max(target.vocabulary()) as u32).find(differs) {
+        match draft.first_other_token(target) {
             Some(id) => Err(Error::DraftVocabulary { draft: draft.name.clone(), target: target.name.clone(), id }),
             None => Ok(()),
         }

@@ -224,7 +224,7 @@ impl Evaluation {
 
     pub(crate) fn provenance(&self) -> Value {
         json!({
-            "hone_version": env!("CARGO_PKG_VERSION"),
+            "hone_version": hone_report::HONE_VERSION,
             "created": hone_report::now(),
             "machine": machine::cpu_name(),
             "seed": self.seed,

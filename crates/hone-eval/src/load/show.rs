@@ -68,7 +68,7 @@ impl LoadReport {
         }
         // A password in the address must not end up in a report.
         let url = target.client.url();
-        let (hone_version, created, model) = (env!("CARGO_PKG_VERSION"), hone_report::now(), target.model.clone());
+        let (hone_version, created, model) = (hone_report::HONE_VERSION, hone_report::now(), target.model.clone());
         Self { format_version: FORMAT_VERSION, hone_version, created, url, model, targets, levels, notes }
     }
 

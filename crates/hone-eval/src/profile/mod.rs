@@ -165,7 +165,7 @@ impl Profile {
     pub fn new(name: &str, model: &Model, ceilings: Rates, runs: Vec<Run>) -> Self {
         Self {
             format_version: FORMAT_VERSION,
-            hone_version: env!("CARGO_PKG_VERSION"),
+            hone_version: hone_report::HONE_VERSION,
             created: hone_report::now(),
             model: name.to_owned(),
             machine: format!("{}, {}", machine::cpu_name(), model.device().describe()),

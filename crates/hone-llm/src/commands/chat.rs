@@ -3,14 +3,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
 use hone_engine::{Engine, Event, Finish, Listener, Request, Savings};
-use hone_graph::{Device, Logprobs, Sampling};
+use hone_graph::{Logprobs, Sampling};
 use hone_models::{Generation, Message, Task};
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::computing::DeviceArgs;
 use crate::decoding::{ConstraintArgs, SamplingArgs};
-use crate::options::{AdapterArg, DeviceArgs, EngineArgs, ModelArg, Usage};
+use crate::options::{AdapterArg, EngineArgs, ModelArg, Usage};
 use crate::terminal::{print, print_json, say};
 
 const HELP: &str = "Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.";
@@ -68,7 +69,7 @@ pub fn run(args: Args) -> Result {
     };
     // Bad settings should show before a download.
     args.sampling.request(&Generation::default(), &base, samples)?;
-    let (constraint, device): (_, Arc<dyn Device>) = (args.constraint.read()?, args.device.start()?);
+    let (constraint, device) = (args.constraint.read()?, args.device.start()?.device);
     let checkpoint = args.engine.precision.apply(args.adapter.open(&args.model.model)?)?;
     checkpoint.require(&[Task::Generate], "generate text")?;
     let mut request = args.sampling.request(&checkpoint.generation, &base, samples)?;

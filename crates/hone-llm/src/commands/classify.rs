@@ -1,7 +1,4 @@
-use std::sync::Arc;
-
 use hone_engine::{Encoder, Entity, entities};
-use hone_graph::Device;
 use hone_io::TextRow;
 use hone_models::{Labels, Task};
 use hone_report::table;
@@ -9,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::embed::ranking;
 use crate::Result;
-use crate::options::{DeviceArgs, ModelArg, PrecisionArg, Usage};
+use crate::computing::DeviceArgs;
+use crate::options::{ModelArg, PrecisionArg, Usage};
 use crate::terminal::{print, print_json};
 use crate::texts::{TextArgs, preview};
 
@@ -52,7 +50,7 @@ fn of_tokens(row: &TextRow, found: &[Entity]) -> Outcome {
 }
 
 pub fn run(args: Args) -> Result {
-    let (rows, device): (_, Arc<dyn Device>) = (args.texts.read()?, args.device.start()?);
+    let (rows, device) = (args.texts.read()?, args.device.start()?.device);
     let checkpoint = args.model.open()?;
     checkpoint.require(&[Task::ClassifyText, Task::ClassifyTokens], "classify")?;
     let checkpoint = args.precision.apply(checkpoint)?;

@@ -1,16 +1,16 @@
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hone_engine::{Encoder, cosine};
-use hone_graph::{Device, Pooling};
+use hone_graph::Pooling;
 use hone_io::{AtomicFile, TextRow};
 use hone_models::Checkpoint;
 use hone_report::table;
 use serde_json::json;
 
 use crate::Result;
-use crate::options::{DeviceArgs, ModelArg, PrecisionArg, Usage};
+use crate::computing::DeviceArgs;
+use crate::options::{ModelArg, PrecisionArg, Usage};
 use crate::terminal::{print, print_json, say};
 use crate::texts::{TextArgs, preview};
 
@@ -97,7 +97,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (rows, device): (_, Arc<dyn Device>) = (args.texts.read()?, args.device.start()?);
+    let (rows, device) = (args.texts.read()?, args.device.start()?.device);
     let checkpoint = args.precision.apply(args.model.open()?.into_embedder(args.pooling)?)?;
     args.check_output(&checkpoint, rows.len())?;
     let (mut encoder, settings, truncates) =

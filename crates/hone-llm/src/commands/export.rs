@@ -1,14 +1,14 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hone_compress::{Export, Resources, Scheme, Target, export};
-use hone_graph::{Device, Format};
+use hone_compress::{Export, Scheme, Target, export};
+use hone_graph::Format;
 
 use crate::Result;
 use crate::calibrating::TextArgs;
-use crate::options::{AdapterArg, DeviceArgs, ModelArg, Usage, format_among};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, ModelArg, ResultArgs, Usage, format_among};
 use crate::results::print_report;
-use crate::terminal::{Bars, say};
+use crate::terminal::say;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum FormatName {
@@ -51,12 +51,8 @@ pub struct Args {
     /// The folder or the GGUF file to write, with its report
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// Replace an earlier result there
-    #[arg(long)]
-    overwrite: bool,
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    result: ResultArgs,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -91,13 +87,13 @@ pub fn run(args: Args) -> Result {
     let text = args
         .text
         .options((!matches!(target, Target::CompressedTensors(_))).then_some("a format that is not rounded"))?;
-    let (job, cpu) = (
-        Export { target, dtype: args.dtype, text, output: args.output, overwrites: args.overwrite },
+    let (job, computer) = (
+        Export { target, dtype: args.dtype, text, output: args.output, overwrites: args.result.overwrite },
         args.device.start()?,
     );
-    let (device, source): (Arc<dyn Device>, _) = (cpu.clone(), args.adapter.open(&args.model.model)?);
-    let report = export(&source, &job, Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() })?;
-    print_report(&report, args.json)?;
+    let source = args.adapter.open(&args.model.model)?;
+    let report = export(&source, &job, computer.resources())?;
+    print_report(&report, args.result.json)?;
     let output = job.output.display();
     match target {
         Target::Gguf => say(format_args!("Wrote {output}; for Ollama, run: ollama create NAME -f {output}.Modelfile")),

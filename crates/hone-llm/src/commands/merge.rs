@@ -1,13 +1,12 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hone_graph::Device;
-use hone_train::{Resources, merge};
+use hone_train::merge;
 
 use crate::Result;
-use crate::options::{AdapterArg, DeviceArgs};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, ResultArgs};
 use crate::results::print_report;
-use crate::terminal::{Bars, say};
+use crate::terminal::say;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,27 +20,17 @@ pub struct Args {
     /// The checkpoint folder to write, or a file that ends with .gguf
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// Replace an earlier result there
-    #[arg(long)]
-    overwrite: bool,
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    result: ResultArgs,
     #[command(flatten)]
     device: DeviceArgs,
 }
 
 pub fn run(args: Args) -> Result {
-    let cpu = args.device.start()?;
-    let device: Arc<dyn Device> = cpu.clone();
+    let computer = args.device.start()?;
     let source = AdapterArg { adapter: args.second.or(args.adapter.adapter) }.open(&args.model)?;
-    let report = merge(
-        &source,
-        &args.output,
-        args.overwrite,
-        Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() },
-    )?;
-    print_report(&report, args.json)?;
+    let report = merge(&source, &args.output, args.result.overwrite, computer.resources())?;
+    print_report(&report, args.result.json)?;
     say(format_args!("Wrote {}", args.output.display()));
     Ok(())
 }

@@ -1,14 +1,14 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use hone_engine::{LoadOptions, Model};
 use hone_eval::{Profile, Rates, Run, WORKLOADS, kernel_rates};
-use hone_graph::{Device, Format, Fusion};
+use hone_graph::{Format, Fusion};
 use hone_io::{AtomicFile, Progress, with_suffix};
 
 use super::bench::{can_run, workload_names};
 use crate::Result;
-use crate::options::{CacheArgs, DeviceArgs, ModelArg, Usage};
+use crate::computing::DeviceArgs;
+use crate::options::{CacheArgs, ModelArg, Usage};
 use crate::terminal::{Bars, print, say};
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let device: Arc<dyn Device> = args.device.start()?;
+    let device = args.device.start()?.device;
     let checkpoint = args.model.open()?;
     checkpoint.require_decoder("profiling")?;
     let name = match args.output {

@@ -1,14 +1,13 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hone_compress::{Pruning, Resources, Sparsity, prune};
-use hone_graph::Device;
+use hone_compress::{Pruning, Sparsity, prune};
 
 use crate::Result;
 use crate::calibrating::TextArgs;
-use crate::options::{AdapterArg, DeviceArgs, ModelArg, within};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, ModelArg, ResultArgs, within};
 use crate::results::print_report;
-use crate::terminal::{Bars, say};
+use crate::terminal::say;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum MethodName {
@@ -50,12 +49,8 @@ pub struct Args {
     /// The checkpoint folder to write, with its report
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// Replace an earlier result there
-    #[arg(long)]
-    overwrite: bool,
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    result: ResultArgs,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -63,16 +58,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let Args { layers, heads, ffn: neurons, sparsity, overwrite: overwrites, .. } = args;
+    let Args { layers, heads, ffn: neurons, sparsity, result: ResultArgs { overwrite: overwrites, .. }, .. } = args;
     let by_magnitude = args.method == Some(MethodName::Magnitude);
     let text =
         args.text.options((by_magnitude && layers.or(heads).or(neurons).is_none()).then_some("--method magnitude"))?;
     let pruning = Pruning { layers, heads, neurons, sparsity, by_magnitude, text, output: args.output, overwrites };
-    let cpu = args.device.start()?;
-    let (device, source): (Arc<dyn Device>, _) = (cpu.clone(), args.adapter.open(&args.model.model)?);
-    let report =
-        prune(&source, &pruning, Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() })?;
-    print_report(&report, args.json)?;
+    let computer = args.device.start()?;
+    let source = args.adapter.open(&args.model.model)?;
+    let report = prune(&source, &pruning, computer.resources())?;
+    print_report(&report, args.result.json)?;
     say(format_args!(
         "Wrote {}, with its report in {}",
         pruning.output.display(),

@@ -39,8 +39,7 @@ impl<'a> Imitation<'a> {
         student: &Checkpoint,
         resources: Resources<'a>,
     ) -> Result<Self> {
-        let differs = |id: u32| teacher.codec.tokenizer.token_text(id) != student.codec.tokenizer.token_text(id);
-        if teacher.vocabulary() != student.vocabulary() || (0..teacher.vocabulary() as u32).any(differs) {
+        if teacher.vocabulary() != student.vocabulary() || teacher.first_other_token(student).is_some() {
             return Err(Error::Usage(format!(
                 "{} and {} have different vocabularies, so one cannot predict as the other does; have the teacher write \
                  replies, and use `hone tune sft`",

@@ -1,19 +1,18 @@
 mod server;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::builder::PossibleValuesParser;
 use hone_engine::Model;
 use hone_eval::{WORKLOADS, Workload, median};
-use hone_graph::Device;
 use hone_io::{Progress, machine};
 use hone_models::Checkpoint;
 use hone_report::{number, table};
 use serde_json::{Map, json};
 
 use crate::Result;
-use crate::options::{CacheArgs, DeviceArgs, ModelArg};
+use crate::computing::DeviceArgs;
+use crate::options::{CacheArgs, ModelArg};
 use crate::terminal::{Bars, print, print_json, say};
 
 #[derive(clap::Args)]
@@ -66,7 +65,7 @@ pub fn run(args: Args) -> Result {
             args.json,
         );
     }
-    let device: Arc<dyn Device> = args.device.start()?;
+    let device = args.device.start()?.device;
     let checkpoint = ModelArg { model: args.model.unwrap_or_default() }.open()?;
     checkpoint.require_decoder("timing")?;
     let mut model = Model::load(&checkpoint, &device, args.cache.load_options())?;

@@ -11,7 +11,8 @@ use hone_graph::Device;
 use hone_io::{WorkFolder, parse_duration};
 
 use crate::Result;
-use crate::options::{AdapterArg, CacheArgs, DeviceArgs, PrecisionArg, Usage, within};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, CacheArgs, PrecisionArg, Usage, within};
 use crate::results::ResultArgs;
 use crate::terminal::Bars;
 
@@ -112,7 +113,7 @@ impl Workplace {
         Ok(Self {
             work: WorkFolder::open(&paths[0].with_extension(""), JOB)?,
             paths,
-            device: local.device.start()?,
+            device: local.device.start()?.device,
             engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() },
             concurrency: remote.concurrency,
             bars: Bars::default(),

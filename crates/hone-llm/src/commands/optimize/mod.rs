@@ -1,19 +1,19 @@
 mod limits;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use hone_compress::{Effort, Goal, Method, Request, Resources, optimize_for};
-use hone_graph::{Device, Format};
+use hone_compress::{Effort, Goal, Method, Request, optimize_for};
+use hone_graph::Format;
 use hone_report::Report;
 use hone_server::{ModelArgument, Server};
 
 use self::limits::{LimitArgs, TaskArgs};
 use super::serve::{DEFAULT_PORT, serve, sources};
 use crate::calibrating::TextArgs;
-use crate::options::{AdapterArg, DeviceArgs, ModelArg, Usage, format_among, within};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, ModelArg, Usage, format_among, within};
 use crate::results::{Unmet, print_report};
-use crate::terminal::{Bars, say};
+use crate::terminal::say;
 use crate::{Result, log};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -150,16 +150,11 @@ pub fn run(args: Args) -> Result {
         // A clash should show now, but holding the port for minutes would leave early clients hanging.
         Server::bind(port)?;
     }
-    let cpu = args.device.start()?;
-    let device: Arc<dyn Device> = cpu.clone();
+    let computer = args.device.start()?;
     let source = args.adapter.open(&args.model.model)?;
     request.output =
         args.output.clone().unwrap_or_else(|| usual_output(&source.short_name(), &request.goal, request.method));
-    let outcome = optimize_for(
-        &source,
-        &request,
-        Resources { device: &device, host: cpu.kernels(), progress: &Bars::default() },
-    )?;
+    let outcome = optimize_for(&source, &request, computer.resources())?;
     let mut served = request.output.clone();
     if args.output.is_none()
         && args.effort.is_none()
@@ -185,5 +180,5 @@ pub fn run(args: Args) -> Result {
         return Ok(());
     }
     let argument = ModelArgument { model: served, aliases: vec![source_name], ..ModelArgument::default() };
-    serve(Server::bind(port)?, sources(vec![argument], cpu), log::Format::Json, None)
+    serve(Server::bind(port)?, sources(vec![argument], computer), log::Format::Json, None)
 }

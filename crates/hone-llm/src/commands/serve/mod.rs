@@ -3,16 +3,16 @@ mod access;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hone_cpu::Cpu;
 use hone_engine::{EngineOptions, Limits, MemoryPlan};
 use hone_io::bytes_text;
 use hone_server::{Loaded, ModelArgument, Server, Sources, TextSettings};
 
 use self::access::AccessArgs;
 use crate::Result;
+use crate::computing::{Computer, DeviceArgs};
 use crate::log::{self, Format};
-use crate::options::{DeviceArgs, EngineArgs, Usage};
-use crate::terminal::{Bars, say};
+use crate::options::{EngineArgs, Usage};
+use crate::terminal::say;
 
 pub const DEFAULT_PORT: u16 = 8000;
 const MAX_TEMPLATE_BYTES: u64 = 1_000_000;
@@ -107,7 +107,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (arguments, settings, cpu) = (args.arguments()?, args.settings()?, args.device.start()?);
+    let (arguments, settings, computer) = (args.arguments()?, args.settings()?, args.device.start()?);
     let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
     let for_generating =
         own.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name).or(args.engine.option_for_generating());
@@ -115,21 +115,14 @@ pub fn run(args: Args) -> Result {
         hone_server::Error::Exposed(_) => Box::new(Usage(error.to_string())) as Box<dyn std::error::Error>,
         other => other.into(),
     })?;
-    let sources = Sources { repository: args.repository, first: args.load_model, settings, ..sources(arguments, cpu) };
+    let sources =
+        Sources { repository: args.repository, first: args.load_model, settings, ..sources(arguments, computer) };
     serve(server, sources, args.log_format, for_generating)
 }
 
-pub fn sources(arguments: Vec<ModelArgument>, cpu: Arc<Cpu>) -> Sources {
-    let (threads, progress) = (cpu.kernels().pool().threads(), Arc::new(Bars::default()));
-    Sources {
-        arguments,
-        repository: None,
-        first: None,
-        settings: TextSettings::default(),
-        device: cpu,
-        threads,
-        progress,
-    }
+pub fn sources(arguments: Vec<ModelArgument>, Computer { device, host, bars }: Computer) -> Sources {
+    let (threads, progress) = (host.kernels().pool().threads(), Arc::new(bars));
+    Sources { arguments, repository: None, first: None, settings: TextSettings::default(), device, threads, progress }
 }
 
 /// `for_generating` is an option that was given and that only a model which generates has a use for.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use hone_train::{Data, Decay, Method, Precision, Schedule, Settings, Weights};
 
-use crate::options::{AdapterArg, DeviceArgs, ModelArg, between, format_among, within};
+use crate::computing::DeviceArgs;
+use crate::options::{AdapterArg, ModelArg, between, format_among, within};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum PrecisionName {

@@ -1,15 +1,13 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use hone_graph::{Device, Format};
+use hone_graph::Format;
 use hone_models::{Checkpoint, Hub};
-use hone_train::{Method, Resources, distill};
+use hone_train::{Method, distill};
 
 use super::common::Common;
 use super::methods::TextArgs;
 use crate::Result;
 use crate::options::{Usage, between, within};
-use crate::terminal::Bars;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("pupil").required(true))]
@@ -48,19 +46,15 @@ fn with_layers(teacher: &Checkpoint, count: usize) -> Result<Checkpoint> {
 }
 
 pub fn run(Args { student, layers, common, texts, label_field, temperature }: Args) -> Result {
-    let (settings, cpu, bars) = (
-        common.settings(Method::Distill { label_field, temperature }, texts.data()),
-        common.device.start()?,
-        Bars::default(),
-    );
+    let (settings, computer) =
+        (common.settings(Method::Distill { label_field, temperature }, texts.data()), common.device.start()?);
     // A mistyped path should show before a download.
     hone_io::IoContext::doing(settings.data.path.metadata(), "open", &settings.data.path)?;
-    let (device, teacher): (Arc<dyn Device>, _) = (cpu.clone(), common.adapter.open(&common.model.model)?);
+    let teacher = common.adapter.open(&common.model.model)?;
     let student = match student {
-        Some(student) => Checkpoint::open(student, &Hub::from_env(), &bars)?,
+        Some(student) => Checkpoint::open(student, &Hub::from_env(), &computer.bars)?,
         None => with_layers(&teacher, layers.unwrap_or(1))?,
     };
-    let outcome =
-        distill(&teacher, &student, &settings, Resources { device: &device, host: cpu.kernels(), progress: &bars })?;
+    let outcome = distill(&teacher, &student, &settings, computer.resources())?;
     super::show(outcome, &settings, common.json)
 }

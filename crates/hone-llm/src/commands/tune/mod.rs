@@ -2,18 +2,15 @@ mod common;
 pub mod distill;
 mod methods;
 
-use std::sync::Arc;
-
-use hone_graph::Device;
 use hone_models::{Checkpoint, Hub};
-use hone_train::{Data, Method, Outcome, Resources, Settings, tune};
+use hone_train::{Data, Method, Outcome, Settings, tune};
 
 use self::common::Common;
 use self::methods::{ChatArgs, ClassifyArgs, EmbedArgs, PolicyArgs, PretrainArgs, PromptArgs, TextArgs};
 use crate::Result;
 use crate::options::between;
 use crate::results::print_report;
-use crate::terminal::{Bars, print_json, say};
+use crate::terminal::{print_json, say};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -105,16 +102,15 @@ pub fn run(command: Command) -> Result {
             (own.method(config.is_some()), Data { text_field, ..Data::default() }, common)
         }
     };
-    let (settings, cpu, bars, model) =
-        (common.settings(method, data), common.device.start()?, Bars::default(), &common.model.model);
+    let (settings, computer, model) = (common.settings(method, data), common.device.start()?, &common.model.model);
     // A mistyped path should show before a download.
     hone_io::IoContext::doing(settings.data.path.metadata(), "open", &settings.data.path)?;
-    let device: Arc<dyn Device> = cpu.clone();
     let trained = config.is_none().then(|| common.adapter.open(model)).transpose()?;
-    let untrained =
-        |seed| Checkpoint::untrained(model, config.as_ref().and_then(Option::as_deref), seed, &Hub::from_env(), &bars);
+    let untrained = |seed| {
+        Checkpoint::untrained(model, config.as_ref().and_then(Option::as_deref), seed, &Hub::from_env(), &computer.bars)
+    };
     let open = |seed| trained.clone().map_or_else(|| untrained(seed), Ok);
-    let outcome = tune(&open, &settings, Resources { device: &device, host: cpu.kernels(), progress: &bars })?;
+    let outcome = tune(&open, &settings, computer.resources())?;
     show(outcome, &settings, common.json)
 }
 
