@@ -18,6 +18,8 @@ HONE = os.environ.get("HONE", str(ROOT / "target/release/hone"))
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OFFLINE_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 QUESTION = "What is the capital of France?"
+# Only the CPU gives the same bits every time.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def fixture_of(name):

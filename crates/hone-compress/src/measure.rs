@@ -83,7 +83,7 @@ impl Measured {
             Ok(speeds)
         };
         match time(source) {
-            Err(hone_engine::Error::Io(hone_io::Error::Memory { .. })) => {
+            Err(hone_engine::Error::Io(hone_io::Error::Memory { .. } | hone_io::Error::GpuMemory { .. })) => {
                 self.notes.push("The original was not timed, because it does not fit in memory.".to_owned())
             }
             speed => self.source_speed = Some(speed?),

@@ -1,17 +1,9 @@
 //! Mixtures of experts.
 
-use hone_graph::{Route, WeightId};
+use hone_graph::{Route, WeightId, takers};
 use hone_kernels::{BLOCK, LinearInput, Matrix};
 
 use crate::step::Step;
-
-/// For each expert, the places among all the rows' choices that are its own.
-pub(crate) fn takers(routes: &[f32], chosen: usize, experts: usize) -> Vec<Vec<usize>> {
-    let mut takers = vec![Vec::new(); experts];
-    let choices = routes.chunks_exact(2 * chosen).flat_map(|route| &route[..chosen]);
-    choices.enumerate().for_each(|(slot, &expert)| takers[expert as usize].push(slot));
-    takers
-}
 
 impl Step<'_> {
     pub(crate) fn route(&self, route: &Route, scores: &[f32], out: &mut [f32]) {

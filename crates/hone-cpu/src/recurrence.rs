@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use hone_graph::DeltaRule;
+use hone_graph::{DeltaRule, first_rows};
 use hone_kernels::{DeltaStep, NormParts};
 
-use crate::step::{Rows, Step, first_rows};
+use crate::step::{Rows, Step};
 
 /// By the op's number in the graph, and by slot.
 pub(crate) type States = HashMap<(usize, u32), Vec<f32>>;

@@ -2,9 +2,9 @@
 
 use hone_graph::{
     Attention, Batch, Graph, Index, LowRank, Node, Norm, Op, Pooling, RelativeBias, Rotary, SharedBytes, Space, Weight,
-    WeightId,
+    WeightId, first_rows,
 };
-use hone_kernels::{Int8Block, Kernels, KvCache, LinearInput, Matrix, NormParts, Segment};
+use hone_kernels::{Int8Block, Kernels, KvCache, LinearInput, Matrix, NormParts};
 
 use crate::program::{CpuCache, Turns, sized};
 
@@ -136,7 +136,7 @@ impl Step<'_> {
     }
 
     fn embed(&self, table: WeightId, index: Index, outputs: Vec<Rows<'_>>) {
-        let entries = entries(self.batch, index, self.space);
+        let entries = self.batch.entries(index, self.space);
         let info = self.graph.weight(table);
         let (weight, columns) = (&self.weights[table.0], info.shape.columns());
         self.each_float_row(outputs, |row, out| {
@@ -250,22 +250,6 @@ impl Step<'_> {
                 task(first + index, &mut row, &mut spare);
             }
         });
-    }
-}
-
-/// The first row of each segment.
-pub(crate) fn first_rows(segments: &[Segment]) -> Vec<usize> {
-    segments.iter().scan(0, |row, segment| Some(std::mem::replace(row, *row + segment.len))).collect()
-}
-
-/// The row of a table that each token takes.
-pub(crate) fn entries(batch: &Batch, index: Index, space: Space) -> Vec<usize> {
-    match index {
-        Index::Token => batch.side(space).0.iter().map(|&token| token as usize).collect(),
-        Index::Position { offset } => batch.places(space).map(|(_, at)| at + offset).collect(),
-        Index::Type => {
-            (0..batch.rows(space)).map(|row| batch.types.get(row).map_or(0, |&kind| kind as usize)).collect()
-        }
     }
 }
 

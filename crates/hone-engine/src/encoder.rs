@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hone_graph::{Batch, Device, KvType, PAGE_TOKENS};
-use hone_io::machine;
 use hone_models::{Checkpoint, Codec, Labels, Marked, Task};
 
 use crate::{Error, LoadOptions, Model, RequestError, Result};
@@ -119,7 +118,7 @@ impl Encoder {
         let tokens = batch.tokens.len();
         if tokens > 8 * BATCH_TOKENS {
             let bytes = self.model.plan().scratch_bytes(tokens, tokens) + tokens * self.model.kv_bytes_per_token();
-            machine::require_memory("a text this long", bytes as u64, "shorten it")?;
+            crate::require_room(&**self.model.device(), "a text this long", bytes as u64, "shorten it")?;
         }
         let (device, width) = (Arc::clone(self.model.device()), self.width());
         let all = device.download(&self.model.run(&batch, &[])?[0])?;

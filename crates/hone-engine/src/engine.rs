@@ -50,8 +50,8 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
-    fn step_tokens(&self) -> usize {
-        Limits::STEP_TOKENS.max(self.prompt_tokens_beside_streams + Limits::RUNNING)
+    fn step_tokens(&self, device: &dyn Device) -> usize {
+        device.step_tokens().max(self.prompt_tokens_beside_streams + Limits::RUNNING)
     }
 
     /// The least `max_memory` under which a decoder runs so many streams of `context` tokens each, in a process that
@@ -61,10 +61,12 @@ impl EngineOptions {
         let (kv_bytes, memory) =
             (graph.kv_bytes_per_token(self.load.kv_type), Memory { resident, machine: None, cgroup: None });
         let suffices = |limit: u64| {
-            MemoryPlan::new(&plans, kv_bytes, self.step_tokens(), context, Some(limit), memory).is_ok_and(|plan| {
-                let has_states = plan.states == 0 || plan.states / 4 >= streams.min(Limits::RUNNING);
-                has_states && plan.kv_pages >= context.div_ceil(PAGE_TOKENS).saturating_mul(streams)
-            })
+            MemoryPlan::new(device, &plans, kv_bytes, self.step_tokens(device), context, Some(limit), memory).is_ok_and(
+                |plan| {
+                    let has_states = plan.states == 0 || plan.states / 4 >= streams.min(Limits::RUNNING);
+                    has_states && plan.kv_pages >= context.div_ceil(PAGE_TOKENS).saturating_mul(streams)
+                },
+            )
         };
         1 + (0..56).rev().fold(0, |short, bit| if suffices(short | 1 << bit) { short } else { short | 1 << bit })
     }
@@ -84,12 +86,20 @@ impl EngineOptions {
         let graphs = || std::iter::once(model).chain(draft).map(|checkpoint| &checkpoint.graph);
         let plan = |graph: &Graph| Plan::new(graph.clone(), self.load.fusion, |f| device.takes_int8(f));
         let kv_bytes_per_token = graphs().map(|graph| graph.kv_bytes_per_token(self.load.kv_type)).sum();
-        let step_tokens = self.step_tokens();
+        let step_tokens = self.step_tokens(device);
         let context = self.context.unwrap_or(model.context);
         let plans: Vec<_> = graphs().map(plan).collect();
         // An encoder reads its source at once, however long it is.
         let most_rows = step_tokens + if model.graph.has_source() { context } else { 0 };
-        let memory = MemoryPlan::new(&plans, kv_bytes_per_token, most_rows, context, self.max_memory, Memory::now())?;
+        let memory = MemoryPlan::new(
+            device,
+            &plans,
+            kv_bytes_per_token,
+            most_rows,
+            context,
+            self.max_memory,
+            crate::memory_of(device),
+        )?;
         if let Some(asked) = self.context.filter(|&asked| asked > memory.kv_tokens()) {
             return Err(Error::ContextBeyondMemory { asked, fits: memory.kv_tokens(), limit: memory.limit });
         }

@@ -29,7 +29,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const STEP_TOKENS: usize = 256;
+    pub const STEP_TOKENS: usize = hone_graph::HOST_STEP_TOKENS;
     pub const PROMPT_TOKENS_BESIDE_STREAMS: usize = 64;
     pub const RUNNING: usize = 64;
 

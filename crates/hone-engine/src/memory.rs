@@ -1,6 +1,6 @@
 //! The arithmetic that divides the process's memory.
 
-use hone_graph::{PAGE_TOKENS, Plan};
+use hone_graph::{Device, PAGE_TOKENS, Plan};
 use hone_io::{bytes_text, machine};
 use hone_models::Codec;
 
@@ -29,6 +29,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// `plans` are the model's and its draft model's, which between them take `kv_bytes_per_token`.
     pub(crate) fn new(
+        device: &dyn Device,
         plans: &[Plan],
         kv_bytes_per_token: usize,
         step_tokens: usize,
@@ -43,7 +44,7 @@ impl MemoryPlan {
             // The device may keep a product's input in a second form.
             (plan.scratch_bytes(step_tokens, Limits::RUNNING) * 3 / 2 + logits) as u64
         };
-        let weights = plans.iter().map(|plan| plan.graph.resident_bytes()).sum();
+        let weights = plans.iter().map(|plan| device.weight_bytes(&plan.graph)).sum();
         let buffers = memory.resident + plans.iter().map(step_bytes).sum::<u64>();
         let (fixed, kv_page_bytes) = (resident(weights) + buffers, (kv_bytes_per_token * PAGE_TOKENS).max(1) as u64);
 
@@ -83,8 +84,11 @@ impl MemoryPlan {
             }),
             Some(limit) if limit < needed => Err(Error::MemoryLimit { needed, limit }),
             _ => {
-                let remedy = "use a smaller or a quantized model";
-                Err(hone_io::Error::Memory { what: "the model", needed, free: most, remedy }.into())
+                let (what, free, remedy) = ("the model", most, "use a smaller or a quantized model");
+                Err(match device.memory() {
+                    Some(_) => hone_io::Error::GpuMemory { what, needed, free, remedy }.into(),
+                    None => hone_io::Error::Memory { what, needed, free, remedy }.into(),
+                })
             }
         }
     }

@@ -9,10 +9,9 @@ use std::time::Instant;
 use hone_graph::{
     Batch, Buffer, Cache, Device, DeviceError, Fusion, Graph, KvType, Plan, Program, Shape, Weight, WeightInfo,
 };
-use hone_io::machine;
 use hone_models::{Checkpoint, Tensors};
 
-use crate::{Error, Result};
+use crate::{Error, Result, require_room};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LoadOptions {
@@ -80,7 +79,7 @@ impl Model {
         options: LoadOptions,
         mut load: impl FnMut(&WeightInfo) -> Result<Weight>,
     ) -> Result<Self> {
-        machine::require_memory("the model", graph.resident_bytes(), "use a smaller or a quantized model")?;
+        require_room(&**device, "the model", device.weight_bytes(&graph), "use a smaller or a quantized model")?;
         // A weight may be in memory twice while it is repacked, so the largest go first, when little else is there.
         let mut order: Vec<_> = graph.weights.iter().enumerate().collect();
         order.sort_by_key(|(_, weight)| Reverse(weight.bytes()));

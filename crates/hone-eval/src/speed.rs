@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use hone_engine::{Limits, Model, Result};
+use hone_engine::{Model, Result};
 use hone_graph::{Batch, PAGE_TOKENS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,12 +58,12 @@ impl Workload {
         };
         // One small step touches every weight before anything is timed.
         run_and_wait(model, &batch(0..1, 0, self.depth.min(8), 1))?;
-        let mut rates = Vec::new();
+        let (mut rates, step_tokens) = (Vec::new(), model.device().step_tokens());
         for repeat in 0..repeats {
             let mut started = Instant::now();
             for sequence in (0..self.sequences).filter(|_| self.steps == 0 || repeat == 0) {
-                for start in (0..self.depth).step_by(Limits::STEP_TOKENS) {
-                    let len = Limits::STEP_TOKENS.min(self.depth - start);
+                for start in (0..self.depth).step_by(step_tokens) {
+                    let len = step_tokens.min(self.depth - start);
                     let chunk = batch(sequence..sequence + 1, start, len, usize::from(start + len == self.depth));
                     if self.steps == 0 { run_timed(model, &chunk)? } else { run_and_wait(model, &chunk)? }
                 }

@@ -48,6 +48,13 @@ enum Place<'a> {
     Remote(Remote),
 }
 
+impl Subject<'_> {
+    /// What it takes in this machine's memory.
+    pub fn weight_bytes(&self) -> u64 {
+        if let Place::Here { checkpoint, .. } = &self.place { checkpoint.graph.resident_bytes() } else { 0 }
+    }
+}
+
 /// Texts that may follow a prompt.
 #[derive(Clone, Serialize)]
 pub(crate) struct Options {

@@ -2,7 +2,7 @@
 
 use std::iter::repeat_n;
 
-use crate::{Segment, Space};
+use crate::{Index, Segment, Space};
 
 /// Tokens of any number of sequences, side by side and never padded.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,6 +92,17 @@ impl Batch {
         }
     }
 
+    /// The row of a table that each token takes.
+    pub fn entries(&self, index: Index, space: Space) -> Vec<usize> {
+        match index {
+            Index::Token => self.side(space).0.iter().map(|&token| token as usize).collect(),
+            Index::Position { offset } => self.places(space).map(|(_, at)| at + offset).collect(),
+            Index::Type => {
+                (0..self.rows(space)).map(|row| self.types.get(row).map_or(0, |&kind| kind as usize)).collect()
+            }
+        }
+    }
+
     /// The adapter of each row.
     pub fn adapters(&self, space: Space) -> Vec<usize> {
         let owners = || self.segments.iter().zip(self.courses.iter().map(|course| course.adapter));
@@ -122,4 +133,9 @@ impl Batch {
     pub fn places(&self, space: Space) -> impl Iterator<Item = (&[u32], usize)> {
         self.side(space).1.iter().flat_map(|s| (s.start..s.start + s.len).map(|position| (&s.pages[..], position)))
     }
+}
+
+/// The first row of each segment.
+pub fn first_rows(segments: &[Segment]) -> Vec<usize> {
+    segments.iter().scan(0, |row, segment| Some(std::mem::replace(row, *row + segment.len))).collect()
 }

@@ -6,7 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Backward, Batch, Ceilings, Draw, Format, KvShape, KvType, Logprobs, Plan, Query, Tape, WeightInfo};
+use crate::{Backward, Batch, Ceilings, Draw, Format, Graph, KvShape, KvType, Logprobs, Plan, Query, Tape, WeightInfo};
+
+/// The tokens that a CPU takes in one step.
+pub const HOST_STEP_TOKENS: usize = 256;
 
 /// A failure of the device itself, such as running out of its memory.
 #[derive(Debug, thiserror::Error)]
@@ -94,11 +97,51 @@ pub type ReadRows<'a> = dyn Fn(Range<usize>) -> Result<Cow<'a, [u8]>, DeviceErro
 /// Bytes that may be a mapped file.
 pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DeviceMemory {
+    /// What this process uses, and what more it can have.
+    pub held: u64,
+    pub free: u64,
+}
+
+/// How a GPU is doing, for all who use it. It may withhold any figure.
+#[derive(Clone, Debug)]
+pub struct Vitals {
+    pub id: String,
+    pub used_bytes: Option<f64>,
+    pub total_bytes: Option<f64>,
+    /// Of the last moment, the share in which a kernel ran.
+    pub busy_share: Option<f64>,
+    pub watts: Option<f64>,
+    pub most_watts: Option<f64>,
+    pub celsius: Option<f64>,
+}
+
 pub trait Device: Send + Sync {
     /// What runs the work, for reports.
     fn describe(&self) -> String;
 
-    /// Measures how fast it can read and multiply, with a buffer of `buffer_bytes`.
+    /// `None` if it uses the host's.
+    fn memory(&self) -> Option<DeviceMemory> {
+        None
+    }
+
+    fn vitals(&self) -> Option<Vitals> {
+        None
+    }
+
+    /// The tokens that it takes in one step to run products at their full speed.
+    fn step_tokens(&self) -> usize {
+        HOST_STEP_TOKENS
+    }
+
+    /// What a graph's weights take in its memory.
+    fn weight_bytes(&self, graph: &Graph) -> u64 {
+        graph.resident_bytes()
+    }
+
+    /// Measures how fast it can read and multiply, with at most `buffer_bytes` of the host's memory.
     fn ceilings(&self, buffer_bytes: usize) -> Result<Ceilings, DeviceError>;
 
     /// Whether products with weights of `format` read int8 activations.

@@ -25,9 +25,10 @@ pub struct Head {
 }
 
 impl Head {
-    /// The rows whose logits exist together: 64 MB of them, or enough for products to run well.
-    pub fn rows_at_once(vocabulary: usize) -> usize {
-        (16_000_000 / vocabulary).clamp(96, 512)
+    /// The rows whose logits exist together: 64 MB of them, or enough for products to run well on a device with steps
+    /// of so many tokens.
+    pub fn rows_at_once(vocabulary: usize, step_tokens: usize) -> usize {
+        (16_000_000 / vocabulary).clamp(3 * step_tokens / 8, 2 * step_tokens)
     }
 }
 

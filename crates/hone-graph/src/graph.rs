@@ -93,6 +93,11 @@ impl Shape {
         self.rows() * self.columns()
     }
 
+    /// Whether products can read it.
+    pub fn is_multiplied(self) -> bool {
+        matches!(self, Self::Matrix { .. } | Self::Stack { .. })
+    }
+
     /// The dimensions, outermost first.
     pub fn dims(self) -> Vec<usize> {
         match self {

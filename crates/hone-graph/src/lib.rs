@@ -14,17 +14,23 @@ pub mod reference;
 mod sampling;
 mod stages;
 mod tape;
+mod walk;
 
-pub use batch::{Batch, Course, Run};
+pub use batch::{Batch, Course, Run, first_rows};
 pub use builder::GraphBuilder;
 pub use cost::Cost;
-pub use device::{Buffer, Cache, Device, DeviceError, Program, ReadRows, SharedBytes, Weight};
+pub use device::{
+    Buffer, Cache, Device, DeviceError, DeviceMemory, HOST_STEP_TOKENS, Program, ReadRows, SharedBytes, Vitals, Weight,
+};
 pub use differentiate::{Backward, Head, NotDifferentiable};
 pub use graph::{Form, Graph, Node, Shape, Space, Stage, Value, ValueId, WeightId, WeightInfo};
 pub use hone_kernels::{
     Activation, AdamW, Ceilings, Format, KvShape, KvType, Levels, PAGE_TOKENS, Pairing, Reach, Segment,
 };
-pub use op::{Attention, DeltaRule, Index, LowRank, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice};
+pub use op::{
+    Attention, DeltaRule, Index, LowRank, Norm, Op, Pooling, Projection, RelativeBias, Rotary, Route, Slice, takers,
+};
 pub use plan::{Fusion, Plan, Slot};
 pub use sampling::{Draw, Logprobs, Nudge, Query, Sampling, Steering};
 pub use tape::{Keeping, Pack, Part, Results, Tape};
+pub use walk::Walk;

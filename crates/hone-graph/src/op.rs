@@ -104,6 +104,14 @@ pub struct Route {
     pub gains: Option<WeightId>,
 }
 
+/// For each expert, the places among all the rows' choices that are its own.
+pub fn takers(routes: &[f32], chosen: usize, experts: usize) -> Vec<Vec<usize>> {
+    let mut takers = vec![Vec::new(); experts];
+    let choices = routes.chunks_exact(2 * chosen).flat_map(|route| &route[..chosen]);
+    choices.enumerate().for_each(|(slot, &expert)| takers[expert as usize].push(slot));
+    takers
+}
+
 /// Linear attention with a gated delta rule. Value head `h` uses key head `h % key_heads`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaRule {

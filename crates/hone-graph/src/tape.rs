@@ -56,6 +56,12 @@ pub trait Tape: Send {
     /// The first node whose result has a NaN or an infinity.
     fn first_not_finite(&mut self, pack: &Pack) -> Result<Option<usize>, DeviceError>;
 
+    /// For a gradient that is not finite. If that may be an overflow of a scaled loss, it lowers the scale, clears
+    /// every gradient and gives `true`: the step is then to be taken again.
+    fn lower_loss_scale(&mut self) -> Result<bool, DeviceError> {
+        Ok(false)
+    }
+
     /// The squared length of a trained weight's gradient.
     fn gradient_square(&self, weight: WeightId) -> Result<f64, DeviceError>;
 

@@ -36,6 +36,11 @@ pub enum Error {
     DiskSpace { folder: PathBuf, needed: u64, free: u64 },
     #[error("not enough memory: {what} needs about {} and {} is available; {remedy}", bytes_text(*needed), bytes_text(*free))]
     Memory { what: &'static str, needed: u64, free: u64, remedy: &'static str },
+    #[error(
+        "not enough GPU memory: {what} needs about {} and {} is available; {remedy}, or use --device cpu",
+        bytes_text(*needed), bytes_text(*free)
+    )]
+    GpuMemory { what: &'static str, needed: u64, free: u64, remedy: &'static str },
     #[error("another hone process is working in {}; wait for it, or choose another output", .0.display())]
     Busy(PathBuf),
 }

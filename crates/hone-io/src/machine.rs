@@ -1,6 +1,6 @@
 //! What this machine has, and whether a job fits it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sysinfo::{CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -12,11 +12,24 @@ pub fn default_threads() -> usize {
     System::physical_core_count().filter(|&cores| cores > 0).map_or(allowed, |cores| cores.min(allowed))
 }
 
+/// Those of the machine, and as many as its cgroup's quota and its affinity leave this process.
+pub fn logical_cores() -> [usize; 2] {
+    let (mut system, allowed) = (System::new(), std::thread::available_parallelism().map_or(1, usize::from));
+    system.refresh_cpu_list(CpuRefreshKind::nothing());
+    [system.cpus().len().max(allowed), allowed]
+}
+
 pub fn cpu_name() -> String {
     let mut system = System::new();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
     brand.unwrap_or(std::env::consts::ARCH).to_owned()
+}
+
+/// Where programs keep what they can make again.
+pub fn cache_home() -> PathBuf {
+    let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
+    named.map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
 }
 
 /// In bytes. A figure is `None` where the system does not give it.

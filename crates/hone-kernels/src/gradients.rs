@@ -16,9 +16,17 @@ pub struct AdamW {
 
 impl AdamW {
     const BETAS: [f64; 2] = [0.9, 0.999];
-    const EPSILON: f32 = 1e-8;
+    pub const EPSILON: f32 = 1e-8;
     /// The moments of a weight that gets no gradient would fade into subnormal numbers, which are slow on some CPUs.
     const NEGLIGIBLE: [f32; 3] = [1e-15, 1e-25, 1e-32];
+
+    /// The shares that the mean keeps and takes, those of the square, the share of a weight that decay leaves, the
+    /// rate over the mean's bias, and the inverse root of the square's bias.
+    pub fn factors(self) -> [f32; 7] {
+        let [first, second] = Self::BETAS.map(|beta| 1.0 - beta.powf(self.number as f64));
+        let [[a, b], [c, d]] = Self::BETAS.map(|beta| [beta as f32, (1.0 - beta) as f32]);
+        [a, b, c, d, 1.0 - self.rate * self.weight_decay, self.rate / first as f32, second.sqrt().recip() as f32]
+    }
 }
 
 impl Kernels {
@@ -80,11 +88,7 @@ impl Kernels {
     pub fn adamw(&self, step: AdamW, values: &mut [f32], gradient: &mut [f32], [means, squares]: [&mut [f32]; 2]) {
         let len = values.len();
         assert!(gradient.len() == len && means.len() == len && squares.len() == len);
-        let [first, second] = AdamW::BETAS.map(|beta| 1.0 - beta.powf(step.number as f64));
-        let (stride, correction) = (step.rate / first as f32, second.sqrt().recip() as f32);
-        let ([keep_mean, keep_square], decay) =
-            (AdamW::BETAS.map(|beta| beta as f32), 1.0 - step.rate * step.weight_decay);
-        let [take_mean, take_square] = AdamW::BETAS.map(|beta| (1.0 - beta) as f32);
+        let [keep_mean, take_mean, keep_square, take_square, decay, stride, correction] = step.factors();
         let flushed = |x: f32, which: usize| if x.abs() < AdamW::NEGLIGIBLE[which] { 0.0 } else { x };
         dispatch!(self.isa, |_simd| for i in 0..len {
             let g = flushed(std::mem::take(&mut gradient[i]) * step.clipping, 0);

@@ -16,7 +16,7 @@ use crate::simd::{Element, LANES};
 pub const PAGE_TOKENS: usize = 32;
 
 /// The type that keys and values are stored in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum KvType {
     F32,
     #[default]

@@ -1,19 +1,42 @@
 //! Where a command computes.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hone_cpu::Cpu;
+use hone_cuda::{Cuda, Element, Fault, Options};
 use hone_graph::Device;
+use hone_io::bytes_text;
+use hone_models::{Checkpoint, Hub};
 use hone_train::Resources;
 
 use crate::Result;
-use crate::terminal::Bars;
+use crate::options::Usage;
+use crate::terminal::{Bars, say};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+/// A weight that is trained has a gradient, two moments and copies.
+const TRAINED_BYTES: u64 = 24;
+
+#[derive(Clone, Copy, PartialEq)]
 enum DeviceName {
-    /// The best that this build has, which is the CPU
     Auto,
     Cpu,
+    Cuda(usize),
+}
+
+fn parse_device(text: &str) -> std::result::Result<DeviceName, &'static str> {
+    match (text, text.strip_prefix("cuda:").and_then(|index| index.parse().ok())) {
+        ("auto", _) => Ok(DeviceName::Auto),
+        ("cpu", _) => Ok(DeviceName::Cpu),
+        ("cuda", _) => Ok(DeviceName::Cuda(0)),
+        (_, index) => index.map(DeviceName::Cuda).ok_or("write auto, cpu, cuda or cuda:N"),
+    }
+}
+
+fn parse_math() -> impl TypedValueParser<Value = Element> {
+    PossibleValuesParser::new(Element::ALL.map(Element::name))
+        .map(|name| Element::ALL.into_iter().find(|own| own.name() == name).expect("it is among the possible values"))
 }
 
 #[derive(clap::Args)]
@@ -21,9 +44,12 @@ pub struct DeviceArgs {
     /// Threads to compute with [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Where to compute
-    #[arg(long, value_enum, default_value = "auto")]
+    /// Where to compute: cpu, cuda, cuda:N, or auto for the first GPU if it works and has room
+    #[arg(long, default_value = "auto", value_parser = parse_device)]
     device: DeviceName,
+    /// What a GPU rounds the factors of large products to [default: each weight's own type, or bf16]
+    #[arg(long, value_name = "TYPE", value_parser = parse_math())]
+    gpu_math: Option<Element>,
 }
 
 /// A device, with the host's threads for the work that stays there.
@@ -34,17 +60,72 @@ pub struct Computer {
 }
 
 impl DeviceArgs {
-    pub fn has_threads(&self) -> bool {
-        self.threads.is_some()
+    /// The first of these options that was given.
+    pub fn given(&self) -> Option<&'static str> {
+        let all = [("--threads", self.threads.is_some()), ("--gpu-math", self.gpu_math.is_some())];
+        let is_gpu = matches!(self.device, DeviceName::Cuda(_));
+        all.into_iter().chain([("--device cuda", is_gpu)]).find(|(_, is_given)| *is_given).map(|(name, _)| name)
     }
 
-    pub fn start(&self) -> Result<Computer> {
+    /// For running a model, or training an adapter on it.
+    pub fn start(&self, model: &Path) -> Result<Computer> {
+        self.start_for(|| bytes_for(model, false))
+    }
+
+    /// `bytes` gives what the weights will take. It is called only if a GPU may be chosen.
+    pub fn start_for(&self, bytes: impl FnOnce() -> u64) -> Result<Computer> {
         let host = Arc::new(Cpu::new(self.threads.map_or_else(hone_io::machine::default_threads, usize::from))?);
-        let device = match self.device {
-            DeviceName::Auto | DeviceName::Cpu => host.clone(),
+        let options = |index| Options::from_env(index, self.gpu_math);
+        let checked = |cuda: Cuda| hone_cuda::check::quick(&cuda, &*host).map(|()| cuda);
+        let device: Arc<dyn Device> = match self.device {
+            DeviceName::Cpu if self.gpu_math.is_some() => {
+                return Err(Usage("--gpu-math does nothing on the CPU".into()).into());
+            }
+            DeviceName::Cpu => host.clone(),
+            DeviceName::Cuda(index) => Arc::new(Cuda::open(options(index)).and_then(checked)?),
+            DeviceName::Auto => {
+                match Cuda::open(options(0)).and_then(|cuda| with_room(cuda, bytes())).and_then(checked) {
+                    Ok(cuda) => {
+                        say(format_args!(
+                            "Computing on {}, since it is there and passed its self-check",
+                            cuda.describe()
+                        ));
+                        Arc::new(cuda)
+                    }
+                    Err(fault) if self.gpu_math.is_some() => {
+                        return Err(format!("--gpu-math needs a GPU, but {fault}").into());
+                    }
+                    Err(fault) if fault.is_absence => {
+                        say(format_args!("Computing on the CPU, since {}", fault.problem));
+                        host.clone()
+                    }
+                    Err(fault) => {
+                        tracing::warn!("computing on the CPU, since {fault}");
+                        host.clone()
+                    }
+                }
+            }
         };
         Ok(Computer { device, host, bars: Bars::default() })
     }
+}
+
+/// A model that does not open counts for nothing here. The command itself will say what is wrong with it.
+pub fn bytes_for(model: &Path, trains_all: bool) -> u64 {
+    Checkpoint::open(model, &Hub::from_env(), &Bars::default()).map_or(0, |Checkpoint { graph, .. }| {
+        if trains_all { TRAINED_BYTES * graph.values_held() as u64 } else { graph.resident_bytes() }
+    })
+}
+
+fn with_room(cuda: Cuda, weights: u64) -> std::result::Result<Cuda, Fault> {
+    // Buffers and a cache must fit too.
+    let (needed, free) = (weights + weights / 4, cuda.memory().unwrap_or_default().free);
+    if needed < free {
+        return Ok(cuda);
+    }
+    let problem =
+        format!("this needs about {} and {} has {} free", bytes_text(needed), cuda.describe(), bytes_text(free));
+    Err(Fault::new(problem, "use a smaller or a quantized model, or insist with --device cuda"))
 }
 
 impl Computer {

@@ -58,6 +58,8 @@ enum Command {
     Profile(commands::profile::Args),
     /// Show a model's tensors, its memory needs and what fusion does to its graph
     Inspect(commands::inspect::Args),
+    /// Look over this machine's CPU, memory and GPUs, and say how to mend what is amiss
+    Doctor(commands::doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -88,6 +90,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => commands::bench::run(*args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),
+        Command::Doctor(args) => commands::doctor::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

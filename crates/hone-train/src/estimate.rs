@@ -1,7 +1,7 @@
 //! What is said before a run: an example as the model will see it, and the time and memory that it will take.
 
-use hone_graph::Head;
-use hone_io::machine::Memory;
+use hone_engine::{memory_of, require_room};
+use hone_graph::{Device, Head};
 use hone_models::Tokenizer;
 
 use crate::objectives::{Objective, Work};
@@ -13,7 +13,7 @@ const SHOWN_SEQUENCES: usize = 4;
 const SAMPLED_STEPS: usize = 8;
 /// What a pass forward and back costs beside one forward, through frozen weights and through trained ones.
 const LEARNING_COST: [f64; 2] = [2.1, 3.1];
-/// The optimizer is bound by memory.
+/// The optimizer is bound by the host's memory. On a GPU its time is small beside a step's.
 const SECONDS_PER_TRAINED_VALUE: f64 = 4e-9;
 
 fn shortened(text: String) -> String {
@@ -58,6 +58,7 @@ pub(crate) struct Estimate {
     step_rows: f64,
     /// The same for validating on one example.
     example_rows: f64,
+    optimizer_seconds: f64,
 }
 
 impl Estimate {
@@ -67,6 +68,7 @@ impl Estimate {
         batch: usize,
         is_full: bool,
         has_reference: bool,
+        device: &dyn Device,
     ) -> Self {
         let (count, backward, packing) = (objective.census().training, &blueprint.backward, blueprint.packing);
         let (batch, mut rows, mut widest) = (batch.min(count), 0, 0);
@@ -89,7 +91,8 @@ impl Estimate {
         let activations = if all <= blueprint.keeping.bytes { all } else { blueprint.keeping.bytes + least } + block;
         let vocabulary = backward.head.map_or(0, |head| backward.graph.weight(head.projection.weight).shape.rows());
         // A run of logits, and the copy that is laid out for a product.
-        let logits = 8 * (vocabulary * Head::rows_at_once(vocabulary.max(1)).min(widest as usize)) as u64;
+        let logits =
+            8 * (vocabulary * Head::rows_at_once(vocabulary.max(1), device.step_tokens()).min(widest as usize)) as u64;
         let trained_values: usize = blueprint.trained().map(|(_, weight)| weight.shape.values()).sum();
         let stored: u64 = blueprint.trained().map(|(_, weight)| weight.bytes() as u64).sum();
         // The value, its gradient, two moments and the best so far; then the copies that are rounded, frozen or sampled from.
@@ -98,19 +101,24 @@ impl Estimate {
             + 1
             + u64::from(!blueprint.roundings.is_empty());
         let weights =
-            backward.graph.resident_bytes().saturating_sub(stored) + 20 * trained_values as u64 + copies * stored;
+            device.weight_bytes(&backward.graph).saturating_sub(stored) + 20 * trained_values as u64 + copies * stored;
         Self {
-            bytes: Memory::now().resident + weights + activations + logits,
+            bytes: memory_of(device).resident + weights + activations + logits,
             trained_values,
             all_values: backward.graph.values_held(),
             step_rows: read + learnt * LEARNING_COST[usize::from(is_full)],
             example_rows: (if added > 0 { read } else { learnt }) / batch as f64,
+            optimizer_seconds: device.memory().map_or(trained_values as f64 * SECONDS_PER_TRAINED_VALUE, |_| 0.0),
         }
+    }
+
+    pub(crate) fn require(&self, device: &dyn Device, remedy: &'static str) -> Result<(), hone_io::Error> {
+        require_room(device, "training", self.bytes.saturating_sub(memory_of(device).resident), remedy)
     }
 
     /// From the time that reading one row was found to take.
     pub(crate) fn seconds(&self, steps: usize, validated_examples: usize, row_seconds: f64) -> f64 {
-        let step = self.step_rows * row_seconds + self.trained_values as f64 * SECONDS_PER_TRAINED_VALUE;
+        let step = self.step_rows * row_seconds + self.optimizer_seconds;
         steps as f64 * step + validated_examples as f64 * self.example_rows * row_seconds
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hone_graph::Format;
-use hone_io::{WorkFolder, machine};
+use hone_io::WorkFolder;
 use hone_kernels::Scales;
 use hone_models::Checkpoint;
 
@@ -50,7 +50,7 @@ impl Healing<'_> {
             model.convert(name, Format::F32);
             paces.insert(name.clone(), scales.typical_gap());
         }
-        let mut blueprint = Blueprint::new(&model, Outputs::Logprobs, false, None)?;
+        let mut blueprint = Blueprint::new(&model, Outputs::Logprobs, false, None, &**resources.device)?;
         blueprint.roundings =
             Arc::new(self.scales.into_iter().map(|(name, scales)| (name, Rounding(scales))).collect());
         blueprint.paces = paces;
@@ -64,9 +64,9 @@ impl Healing<'_> {
             &model,
             resources,
         )?;
-        let needed = Estimate::new(&objective, &blueprint, TEXTS_IN_STEP, true, false).bytes
-            + self.teacher.graph.resident_bytes();
-        machine::require_memory("training", needed.saturating_sub(machine::Memory::now().resident), "lower --effort")?;
+        let mut estimate = Estimate::new(&objective, &blueprint, TEXTS_IN_STEP, true, false, &**resources.device);
+        estimate.bytes += self.teacher.graph.resident_bytes();
+        estimate.require(&**resources.device, "lower --effort")?;
         let settings = Settings {
             method: Method::Distill { label_field: None, temperature: None },
             data: Data::default(),

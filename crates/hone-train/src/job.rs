@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hone_graph::{Format, Part};
-use hone_io::{IoContext, WorkFolder, bytes_text, machine};
+use hone_io::{IoContext, WorkFolder, bytes_text};
 use hone_models::{Checkpoint, Task};
 use hone_report::{FileRecord, HONE_VERSION, Report};
 use serde_json::json;
@@ -94,11 +94,12 @@ fn run(
     check_schedule(settings, census.held_out, steps)?;
     let recipes = search::recipes(Recipe::usual(&source, settings, scope, steps), settings, steps)?;
     let largest = recipes.iter().rev().max_by_key(|recipe| recipe.rank).unwrap_or(&recipes[0]);
-    let (model, mut blueprint) = largest.prepare(source.clone(), settings, scope, &*objective)?;
+    let (model, mut blueprint) = largest.prepare(source.clone(), settings, scope, &*objective, &**resources.device)?;
     let roundings = Rounding::of_all(&model, settings.weights.qat, resources.host.isa())?;
     blueprint.roundings = Arc::clone(&roundings);
     let has_reference = matches!(settings.method, Method::Dpo { .. } | Method::Grpo(_) | Method::Ppo(_));
-    let mut estimate = Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference);
+    let mut estimate =
+        Estimate::new(&*objective, &blueprint, settings.batch(), scope.is_full, has_reference, &**resources.device);
     estimate.bytes += teacher.map_or(0, |teacher| teacher.graph.resident_bytes());
     let drift = drift::sequences(&model, objective.outputs(), general.as_deref().unwrap_or(drift::GENERAL_TEXT))?;
 
@@ -136,7 +137,7 @@ fn run(
     output.check_free(settings.overwrites || settings.is_dry_run)?;
     let example = job.announce(&recipes[0]);
     let remedy = "pass --checkpointing, lower --max-length, or train an adapter on a quantized model";
-    machine::require_memory("training", job.estimate.bytes.saturating_sub(machine::Memory::now().resident), remedy)?;
+    job.estimate.require(&**resources.device, remedy)?;
     if settings.is_dry_run {
         let seconds = job.read_start(&mut blueprint.load(&model, resources.device)?, Some(job.runs))?.1;
         return Ok(Outcome::Planned(report::plan(&job, example, seconds)));
@@ -233,8 +234,13 @@ impl Job<'_> {
     }
 
     fn prepare(&self, recipe: Recipe) -> Result<(Checkpoint, Blueprint)> {
-        let (model, mut blueprint) =
-            recipe.prepare((self.open)(recipe.seed)?, self.settings, self.scope, &*self.objective)?;
+        let (model, mut blueprint) = recipe.prepare(
+            (self.open)(recipe.seed)?,
+            self.settings,
+            self.scope,
+            &*self.objective,
+            &**self.resources.device,
+        )?;
         blueprint.roundings = match recipe.seed == self.settings.seed {
             true => Arc::clone(&self.roundings),
             false => Rounding::of_all(&model, self.settings.weights.qat, self.resources.host.isa())?,

@@ -13,8 +13,10 @@ use hone_models::Checkpoint;
 use crate::losses::Loss;
 use crate::{Error, Packing, Reading, Result, Sequence};
 
-/// Products gain nothing from more rows than this, and lose much with fewer than that.
-const PACK_TOKENS: (usize, usize) = (128, 1024);
+/// Products lose much with fewer rows than this, and gain nothing from more than so many of the device's steps.
+const LEAST_PACK_TOKENS: usize = 128;
+const PACK_STEPS: usize = 4;
+/// In the host's memory. A GPU gives activations a quarter of what it has free.
 const ACTIVATION_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +48,13 @@ pub struct Blueprint {
 
 impl Blueprint {
     /// A model with an adapter trains that and any classifier's head, and one without trains all its floats.
-    pub fn new(model: &Checkpoint, outputs: Outputs, as_bf16: bool, activation_bytes: Option<u64>) -> Result<Self> {
+    pub fn new(
+        model: &Checkpoint,
+        outputs: Outputs,
+        as_bf16: bool,
+        activation_bytes: Option<u64>,
+        device: &dyn Device,
+    ) -> Result<Self> {
         let (mut graph, adapter) = (model.graph.clone(), HashSet::<String>::from_iter(model.adapter_weights()));
         let learns = |name: &String| adapter.is_empty() || adapter.contains(name) || name.starts_with("cls.");
         let mut is_trained: Vec<_> =
@@ -69,10 +77,11 @@ impl Blueprint {
         let pooled = graph.nodes.iter().find(|node| matches!(node.op, Op::Pool(_))).map(|node| node.outputs[0]);
         graph.outputs.extend(pooled);
         let backward = Backward::new(graph, is_trained, outputs != Outputs::Pooled)?;
-        let bytes = activation_bytes.unwrap_or(ACTIVATION_BYTES);
+        let bytes = activation_bytes.unwrap_or_else(|| device.memory().map_or(ACTIVATION_BYTES, |own| own.free / 4));
+        let most = PACK_STEPS * device.step_tokens();
         let tokens = (bytes / backward.bytes_per_token(as_bf16)[0].max(1)) as usize;
         // Once every block is run again, a pack's size no longer decides what is kept.
-        let tokens = if bytes == 0 { PACK_TOKENS.1 / 2 } else { tokens.clamp(PACK_TOKENS.0, PACK_TOKENS.1) };
+        let tokens = if bytes == 0 { most / 2 } else { tokens.clamp(LEAST_PACK_TOKENS, most) };
         let packing = Packing { tokens, units: usize::MAX, shares_prefixes: backward.shares_prefixes() };
         Ok(Self {
             graph: served,
@@ -254,6 +263,13 @@ impl Learner {
             self.backward(&pack, &gradients)?;
         }
         Ok(total)
+    }
+
+    /// Whether the gradient overflowed under a loss scale, which is then lowered. It must be learnt again.
+    pub fn has_overflowed(&mut self) -> Result<bool> {
+        let squares: std::result::Result<f64, _> =
+            self.blueprint.trained().map(|(id, _)| self.tape.gradient_square(id)).sum();
+        Ok(!squares?.is_finite() && self.tape.lower_loss_scale()?)
     }
 
     /// One step of AdamW, after scaling the gradient down to `max_norm` unless that is zero. Gives its norm before that.

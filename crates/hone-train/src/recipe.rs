@@ -30,9 +30,7 @@ pub(crate) struct Scope {
 impl Scope {
     pub(crate) fn of(source: &Checkpoint, settings: &Settings) -> Result<Self> {
         let (weights, method) = (&settings.weights, &settings.method);
-        let is_lora = weights.rank.is_some() || weights.alpha.is_some() || !weights.targets.is_empty();
-        let is_usually_full = source.is_encoder() || matches!(method, Method::Pretrain { .. } | Method::Distill { .. });
-        let is_full = weights.full || weights.qat.is_some() || (!is_lora && is_usually_full);
+        let is_full = settings.trains_all(source.is_encoder());
         let writes_adapter = !is_full
             && !source.is_encoder()
             && !method.reads_whole_texts()
@@ -50,7 +48,7 @@ impl Scope {
                 "--qat writes a GGUF file that generates text, which `tune {}` does not make",
                 method.name()
             )),
-            _ if continues && is_lora => refuse(format!(
+            _ if continues && weights.asks_for_lora() => refuse(format!(
                 "{} has an adapter, which is trained further as it is; leave out --rank, --alpha and --targets, or run `hone merge` first",
                 source.name
             )),
@@ -138,6 +136,7 @@ impl Recipe {
         settings: &Settings,
         scope: Scope,
         objective: &dyn Objective,
+        device: &dyn hone_graph::Device,
     ) -> Result<(Checkpoint, Blueprint)> {
         let source = if source.has_adapters() && !scope.continues { source.merged(|_| Format::F32)? } else { source };
         let (mut model, schedule) = (objective.with_head(source, self.seed)?, &settings.schedule);
@@ -149,7 +148,8 @@ impl Recipe {
                 self.seed,
             )?;
         }
-        let mut blueprint = Blueprint::new(&model, objective.outputs(), scope.as_bf16, schedule.activation_memory)?;
+        let mut blueprint =
+            Blueprint::new(&model, objective.outputs(), scope.as_bf16, schedule.activation_memory, device)?;
         blueprint.packing = match schedule.no_packing {
             true => Packing { units: 1, shares_prefixes: false, ..blueprint.packing },
             false => Packing { units: schedule.micro_batch.unwrap_or(usize::MAX), ..blueprint.packing },

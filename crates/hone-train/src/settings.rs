@@ -192,7 +192,20 @@ impl Method {
     }
 }
 
+impl Weights {
+    pub(crate) fn asks_for_lora(&self) -> bool {
+        self.rank.is_some() || self.alpha.is_some() || !self.targets.is_empty()
+    }
+}
+
 impl Settings {
+    /// Whether every weight learns, and not an adapter.
+    pub fn trains_all(&self, is_encoder: bool) -> bool {
+        let weights = &self.weights;
+        let is_usually_full = is_encoder || matches!(self.method, Method::Pretrain { .. } | Method::Distill { .. });
+        weights.full || weights.qat.is_some() || (!weights.asks_for_lora() && is_usually_full)
+    }
+
     /// Examples in a step.
     pub(crate) fn batch(&self) -> usize {
         self.schedule.batch.unwrap_or(match self.method {

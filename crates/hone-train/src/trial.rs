@@ -126,7 +126,11 @@ impl Trial<'_> {
             (Vec::from_iter(&lesson.sequences), self.recipe.rate(step, steps, schedule.decay), 0.0, 0.0);
         // Without a gradient, momentum alone would move the weights.
         for _ in 0..if sequences.is_empty() { 0 } else { lesson.updates } {
-            loss += pupil.learner.learn(&sequences, lesson.group, &mut lesson.loss)? / lesson.updates as f64;
+            let mut own = pupil.learner.learn(&sequences, lesson.group, &mut lesson.loss)?;
+            while pupil.learner.has_overflowed()? {
+                own = pupil.learner.learn(&sequences, lesson.group, &mut lesson.loss)?;
+            }
+            loss += own / lesson.updates as f64;
             norm = pupil.learner.update(rate, self.recipe.weight_decay, schedule.max_grad_norm.unwrap_or(1.0))?;
         }
         history.losses.push(Some(loss).filter(|loss| loss.is_finite()).ok_or(Error::NotFinite("the loss".into()))?);

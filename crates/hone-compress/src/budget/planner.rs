@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use hone_engine::EngineOptions;
 use hone_eval::{SavedProfile, Workload};
 use hone_graph::{Format, Graph, Shape, WeightInfo};
-use hone_io::machine::Memory;
 use hone_models::gguf::{self, Metadata};
 use hone_models::{Checkpoint, stays_float, with_formats};
 use hone_report::{Plot, Series, number};
@@ -88,7 +87,8 @@ impl<'a> Planner<'a> {
         limits: Figures,
         resources: Resources<'a>,
     ) -> Result<Self> {
-        let resident = Memory::now().resident.next_multiple_of(SERVER_BYTES) + SERVER_BYTES;
+        let resident =
+            hone_engine::memory_of(&**resources.device).resident.next_multiple_of(SERVER_BYTES) + SERVER_BYTES;
         let load = [budget.context.unwrap_or(USUAL_CONTEXT.min(source.context)), budget.streams.unwrap_or(1)];
         let prompt_tokens = budget.prompt_tokens.unwrap_or(Workload::PREFILL.depth.min(source.context));
         if let Some((option, _)) = [("--context", load[0]), ("--prompt-tokens", prompt_tokens)]

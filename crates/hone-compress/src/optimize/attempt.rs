@@ -7,7 +7,6 @@ use hone_engine::EngineOptions;
 use hone_eval::task::Change;
 use hone_eval::{Bench, Subject};
 use hone_graph::Graph;
-use hone_io::machine::Memory;
 use hone_io::{IoContext, WorkFolder};
 use hone_kernels::Scales;
 use hone_models::{Checkpoint, gguf, with_one_format};
@@ -193,12 +192,14 @@ impl Job<'_> {
         if let Some((planner, [_, decode])) = planner.zip(measured.speed) {
             found.speed = Some(1.0 / planner.pace.learn(&model.graph, 0, 1.0 / decode));
             if planner.limits.latency.is_some() || planner.limits.memory.is_some() {
-                let before = Memory::now().resident;
+                let before = hone_engine::memory_of(&**resources.device).resident;
                 let mut loaded = measure::load(&model, resources)?;
                 found.latency = planner.pace.time(&mut loaded, &model.graph, [false, planner.timed()[1]])?[1];
                 measure::workloads(&model)[0].measure(&mut loaded, 1, 0)?;
                 let cache = (loaded.kv_bytes_per_token() * planner.load[0] * planner.load[1]) as u64;
-                let used = planner.resident + Memory::now().resident.saturating_sub(before) + cache;
+                let used = planner.resident
+                    + hone_engine::memory_of(&**resources.device).resident.saturating_sub(before)
+                    + cache;
                 found.memory = planner.limits.memory.map(|_| planner.memory(&model.graph).max(used));
             }
             checks = planner.limits.check(found);

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use hone_graph::{Attention, Node, Reach, Segment, Space, ValueId};
+use hone_graph::{Attention, Node, Reach, Segment, Space, ValueId, first_rows};
 use hone_kernels::{Kernels, View, Writing};
 
 use super::products::Products;
 use super::{Pass, row, row_mut};
-use crate::step::first_rows;
 
 const QUERIES: usize = 96;
 /// Blocks of keys start at multiples of this, so that a query's result does not depend on its neighbours.

@@ -1,35 +1,19 @@
 //! The backward pass, op by op.
 
-use hone_graph::{Node, Norm, Op, Pooling, Results, Rotary, ValueId, WeightId};
+use hone_graph::{DeviceError, Node, Norm, Op, Pooling, Results, Rotary, ValueId, Walk, WeightId, first_rows};
 use hone_kernels::NormParts;
 
 use super::{Pass, add_columns, each_row, row, row_mut, sum_rows};
-use crate::step::{entries, first_rows};
 
 impl Pass<'_> {
-    pub(super) fn run_backward(&mut self, gradients: &Results) -> Vec<Vec<f32>> {
-        let mut watched = vec![Vec::new(); self.backward.watched.len()];
-        let place = |id: ValueId| self.backward.watched.iter().position(|&own| own == id);
+    pub(super) fn run_backward(&mut self, gradients: &Results) -> Result<Vec<Vec<f32>>, DeviceError> {
         for (&id, gradient) in self.graph.outputs.iter().zip(&gradients.outputs).filter(|(_, own)| !own.is_empty()) {
             let mut copy = self.buffer(id);
             copy.copy_from_slice(gradient);
             self.contribute(id, copy);
         }
         self.backward.head.into_iter().for_each(|head| self.pass_back_head(head, &gradients.logprobs));
-        for node in self.graph.nodes.iter().rev() {
-            if let Some(gradient) =
-                self.store.gradients[node.outputs[0].0].take().filter(|gradient| !gradient.is_empty())
-            {
-                place(node.outputs[0]).into_iter().for_each(|at| watched[at].clone_from(&gradient));
-                self.backward.reads(node).into_iter().for_each(|id| self.ensure(id));
-                self.pass_back(node, gradient);
-            }
-            node.outputs.iter().for_each(|&id| self.store.release(id));
-        }
-        for (id, at) in self.graph.inputs.iter().filter_map(|&id| Some((id, place(id)?))) {
-            watched[at] = self.store.gradients[id.0].take().unwrap_or_default();
-        }
-        watched
+        self.walk_backward()
     }
 
     /// Adds to a value's gradient.
@@ -56,14 +40,14 @@ impl Pass<'_> {
         row(self.store.get(id), self.width(id), at)
     }
 
-    fn pass_back(&mut self, node: &Node, mut gradient: Vec<f32>) {
+    pub(super) fn pass_back_node(&mut self, node: &Node, mut gradient: Vec<f32>) {
         let (kernels, inputs, width) = (self.kernels, &node.inputs, self.width(node.outputs[0]));
         let dy = &mut gradient[..];
         // The input whose gradient `dy` has become, if any.
         let heir = match &node.op {
             Op::Embed { table, .. } if !self.backward.is_trained[table.0] => None,
             Op::Embed { table, index } => {
-                let entries = entries(&self.pack.batch, *index, self.graph.value(node.outputs[0]).space);
+                let entries = self.pack.batch.entries(*index, self.graph.value(node.outputs[0]).space);
                 for (entry, dy) in entries.into_iter().zip(dy.chunks_exact(width)) {
                     kernels.add_scaled(dy, 1.0, row_mut(&mut self.sums[table.0], width, entry));
                 }

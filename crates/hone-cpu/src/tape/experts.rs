@@ -1,11 +1,10 @@
 //! Mixtures of experts, in both directions. The choice itself has no gradient; the shares do.
 
-use hone_graph::{Node, Route, Shape, WeightId};
+use hone_graph::{Node, Route, Shape, WeightId, takers};
 use hone_kernels::{View, Writing};
 
 use super::products::factor;
 use super::{Pass, row, row_mut, sum_rows};
-use crate::experts::takers;
 
 /// An expert with the choices that fell on it, and the run of the input that each of them reads.
 struct Share {

@@ -1,6 +1,6 @@
 //! The forward pass. Ops without a product or a cache run just as they do for inference.
 
-use hone_graph::{Keeping, KvType, Op, Results, ValueId};
+use hone_graph::{Backward, DeviceError, Keeping, KvType, Op, Results, ValueId, Walk};
 use hone_kernels::{KvCache, LinearInput};
 
 use super::Pass;
@@ -8,7 +8,7 @@ use crate::program::CpuCache;
 use crate::step::{Rows, Step};
 
 impl Pass<'_> {
-    fn begin(&mut self, is_oversized: bool) {
+    pub(super) fn begin(&mut self, is_oversized: bool) {
         self.store.begin(is_oversized);
         for (&id, values) in self.graph.inputs.iter().zip(&self.pack.inputs) {
             let mut copy = self.buffer(id);
@@ -17,46 +17,23 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn forward(&mut self, keeping: Option<Keeping>) -> Results {
-        let (is_kept, is_oversized) =
-            keeping.map_or_else(Default::default, |keeping| self.backward.kept(&self.pack.batch, keeping));
-        self.begin(is_oversized);
-        for (index, node) in self.graph.nodes.iter().enumerate() {
-            self.run_node(index);
-            for &id in node.inputs.iter().chain(&node.outputs).filter(|&&id| self.backward.is_done_with(id, index)) {
-                match keeping.filter(|_| is_kept[id.0]) {
-                    Some(Keeping { as_bf16: true, .. }) if self.backward.may_round(id) => self.store.round(id),
-                    Some(_) => {}
-                    None => self.store.release(id),
-                }
-            }
-        }
+    pub(super) fn forward(&mut self, keeping: Option<Keeping>) -> Result<Results, DeviceError> {
+        let kept = keeping.map(|keeping| (self.backward.kept(&self.pack.batch, keeping), keeping.as_bf16));
+        self.begin(kept.as_ref().is_some_and(|((_, is_oversized), _)| *is_oversized));
+        self.walk_forward(kept.map(|((is_kept, _), as_bf16)| (is_kept, as_bf16)))?;
         let outputs = self.graph.outputs.iter().map(|&id| self.store.get(id).to_vec()).collect();
-        Results { logprobs: self.backward.head.map_or(Vec::new(), |head| self.logprobs(head)), outputs }
+        Ok(Results { logprobs: self.backward.head.map_or(Vec::new(), |head| self.logprobs(head)), outputs })
+    }
+}
+
+impl<'a> Walk<'a> for Pass<'a> {
+    type Gradient = Vec<f32>;
+
+    fn plan(&self) -> &'a Backward {
+        self.backward
     }
 
-    pub(super) fn first_not_finite(&mut self) -> Option<usize> {
-        self.begin(false);
-        self.graph.nodes.iter().enumerate().position(|(index, node)| {
-            self.run_node(index);
-            node.inputs
-                .iter()
-                .filter(|&&id| self.backward.is_done_with(id, index))
-                .for_each(|&id| self.store.release(id));
-            !self.store.get(node.outputs[0]).iter().all(|value| value.is_finite())
-        })
-    }
-
-    /// Computes a value again if it was not kept.
-    pub(super) fn ensure(&mut self, id: ValueId) {
-        if !self.store.restore(id) {
-            let index = self.backward.writer(id);
-            self.graph.nodes[index].inputs.iter().for_each(|&input| self.ensure(input));
-            self.run_node(index);
-        }
-    }
-
-    fn run_node(&mut self, index: usize) {
+    fn run_node(&mut self, index: usize) -> Result<(), DeviceError> {
         let node = &self.graph.nodes[index];
         let (id, value) = (node.outputs[0], self.graph.value(node.outputs[0]));
         // Nothing else reads the product that an adapter adds to.
@@ -82,5 +59,36 @@ impl Pass<'_> {
         for (&id, values) in node.outputs.iter().zip([output, second]) {
             self.store.put(id, values, self.width(id));
         }
+        Ok(())
+    }
+
+    fn release(&mut self, id: ValueId) {
+        self.store.release(id);
+    }
+
+    fn round(&mut self, id: ValueId) -> Result<(), DeviceError> {
+        self.store.round(id);
+        Ok(())
+    }
+
+    fn restore(&mut self, id: ValueId) -> Result<bool, DeviceError> {
+        Ok(self.store.restore(id))
+    }
+
+    fn is_finite(&mut self, id: ValueId) -> Result<bool, DeviceError> {
+        Ok(self.store.get(id).iter().all(|value| value.is_finite()))
+    }
+
+    fn take_gradient(&mut self, id: ValueId) -> Option<Vec<f32>> {
+        self.store.gradients[id.0].take().filter(|gradient| !gradient.is_empty())
+    }
+
+    fn fetch(&mut self, _: ValueId, gradient: &Vec<f32>) -> Result<Vec<f32>, DeviceError> {
+        Ok(gradient.clone())
+    }
+
+    fn pass_back(&mut self, index: usize, gradient: Vec<f32>) -> Result<(), DeviceError> {
+        self.pass_back_node(&self.graph.nodes[index], gradient);
+        Ok(())
     }
 }

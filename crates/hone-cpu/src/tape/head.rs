@@ -22,7 +22,7 @@ impl Pass<'_> {
 
     /// The last is the longest.
     fn runs(&self, head: Head) -> Vec<Range<usize>> {
-        let len = Head::rows_at_once(self.vocabulary(head));
+        let len = Head::rows_at_once(self.vocabulary(head), hone_graph::HOST_STEP_TOKENS);
         let mut runs: Vec<_> =
             (1..=self.pack.targets.len()).rev().step_by(len).map(|end| end.saturating_sub(len)..end).collect();
         runs.reverse();

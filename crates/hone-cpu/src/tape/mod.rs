@@ -12,7 +12,8 @@ mod store;
 use std::sync::Arc;
 
 use hone_graph::{
-    AdamW, Backward, DeviceError, Format, Graph, Keeping, Pack, Part, Results, Shape, Tape, ValueId, Weight, WeightId,
+    AdamW, Backward, DeviceError, Format, Graph, Keeping, Pack, Part, Results, Shape, Tape, ValueId, Walk, Weight,
+    WeightId,
 };
 use hone_kernels::Kernels;
 
@@ -104,15 +105,17 @@ impl CpuTape {
 
 impl Tape for CpuTape {
     fn forward(&mut self, pack: &Pack, keeping: Option<Keeping>) -> Result<Results, DeviceError> {
-        Ok(self.pass(pack).forward(keeping))
+        self.pass(pack).forward(keeping)
     }
 
     fn backward(&mut self, pack: &Pack, gradients: &Results) -> Result<Vec<Vec<f32>>, DeviceError> {
-        Ok(self.pass(pack).run_backward(gradients))
+        self.pass(pack).run_backward(gradients)
     }
 
     fn first_not_finite(&mut self, pack: &Pack) -> Result<Option<usize>, DeviceError> {
-        Ok(self.pass(pack).first_not_finite())
+        let mut pass = self.pass(pack);
+        pass.begin(false);
+        pass.first_not_finite()
     }
 
     fn gradient_square(&self, weight: WeightId) -> Result<f64, DeviceError> {

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use hone_graph::{DeltaRule, Node, ValueId, WeightId};
+use hone_graph::{DeltaRule, Node, ValueId, WeightId, first_rows};
 use hone_kernels::Kernels;
 
 use super::{Pass, row, row_mut, sum_rows};
 use crate::recurrence::{retained, sigmoid, softplus};
-use crate::step::first_rows;
 
 /// A head's memory is saved after this many tokens, and those between are computed again.
 const STRIDE: usize = 32;

@@ -77,6 +77,16 @@ impl Levels {
         }
     }
 
+    /// In rising order, for the kinds that follow no formula.
+    pub fn listed(self) -> Vec<f32> {
+        let levels = match self {
+            Self::Bent => IQ4_NL_LEVELS.to_vec(),
+            Self::Fp4 => FP4_MAGNITUDES[1..].iter().rev().map(|size| -size).chain(FP4_MAGNITUDES).collect(),
+            Self::Whole(..) | Self::Fp8 => Vec::new(),
+        };
+        levels.into_iter().map(f32::from).collect()
+    }
+
     /// How many there are.
     pub(super) fn count(self) -> f32 {
         match self {

@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result {
     };
     // Bad settings should show before a download.
     args.sampling.request(&Generation::default(), &base, samples)?;
-    let (constraint, device) = (args.constraint.read()?, args.device.start()?.device);
+    let (constraint, device) = (args.constraint.read()?, args.device.start(&args.model.model)?.device);
     let checkpoint = args.engine.precision.apply(args.adapter.open(&args.model.model)?)?;
     checkpoint.require(&[Task::Generate], "generate text")?;
     let mut request = args.sampling.request(&checkpoint.generation, &base, samples)?;

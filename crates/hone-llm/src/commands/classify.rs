@@ -50,7 +50,7 @@ fn of_tokens(row: &TextRow, found: &[Entity]) -> Outcome {
 }
 
 pub fn run(args: Args) -> Result {
-    let (rows, device) = (args.texts.read()?, args.device.start()?.device);
+    let (rows, device) = (args.texts.read()?, args.device.start(&args.model.model)?.device);
     let checkpoint = args.model.open()?;
     checkpoint.require(&[Task::ClassifyText, Task::ClassifyTokens], "classify")?;
     let checkpoint = args.precision.apply(checkpoint)?;

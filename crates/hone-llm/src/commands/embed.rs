@@ -97,7 +97,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (rows, device) = (args.texts.read()?, args.device.start()?.device);
+    let (rows, device) = (args.texts.read()?, args.device.start(&args.model.model)?.device);
     let checkpoint = args.precision.apply(args.model.open()?.into_embedder(args.pooling)?)?;
     args.check_output(&checkpoint, rows.len())?;
     let (mut encoder, settings, truncates) =

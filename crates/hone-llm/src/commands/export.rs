@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result {
         .options((!matches!(target, Target::CompressedTensors(_))).then_some("a format that is not rounded"))?;
     let (job, computer) = (
         Export { target, dtype: args.dtype, text, output: args.output, overwrites: args.result.overwrite },
-        args.device.start()?,
+        args.device.start(&args.model.model)?,
     );
     let source = args.adapter.open(&args.model.model)?;
     let report = export(&source, &job, computer.resources())?;

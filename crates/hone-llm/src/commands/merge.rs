@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let computer = args.device.start()?;
+    let computer = args.device.start(&args.model)?;
     let source = AdapterArg { adapter: args.second.or(args.adapter.adapter) }.open(&args.model)?;
     let report = merge(&source, &args.output, args.result.overwrite, computer.resources())?;
     print_report(&report, args.result.json)?;

@@ -2,6 +2,7 @@ pub mod bench;
 pub mod chat;
 pub mod classify;
 pub mod compare;
+pub mod doctor;
 pub mod embed;
 pub mod eval;
 pub mod export;

@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let device = args.device.start()?.device;
+    let device = args.device.start(&args.model.model)?.device;
     let checkpoint = args.model.open()?;
     checkpoint.require_decoder("profiling")?;
     let name = match args.output {
@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Result {
     let mut models = vec![load(Fusion::On)?];
     models.extend(args.no_fusion.then(|| load(Fusion::Off)).transpose()?);
     for &workload in WORKLOADS.iter().filter(|workload| args.only.iter().any(|name| name == workload.name)) {
-        if !can_run(workload, &checkpoint, models.len() * models[0].kv_bytes_per_token())? {
+        if !can_run(workload, &checkpoint, &models)? {
             continue;
         }
         bars.begin(workload.name, args.repeats.into());

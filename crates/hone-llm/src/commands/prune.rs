@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result {
     let text =
         args.text.options((by_magnitude && layers.or(heads).or(neurons).is_none()).then_some("--method magnitude"))?;
     let pruning = Pruning { layers, heads, neurons, sparsity, by_magnitude, text, output: args.output, overwrites };
-    let computer = args.device.start()?;
+    let computer = args.device.start(&args.model.model)?;
     let source = args.adapter.open(&args.model.model)?;
     let report = prune(&source, &pruning, computer.resources())?;
     print_report(&report, args.result.json)?;

@@ -62,6 +62,8 @@ impl Scratch {
     fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.0.path()).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", self.path("cache"));
+        // Only the CPU gives the same bits every time.
+        command.env("CUDA_VISIBLE_DEVICES", "");
         command
     }
 

@@ -62,8 +62,7 @@ impl Hub {
     pub fn from_env() -> Self {
         let path = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let text = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
-        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        let home = path("HF_HOME").unwrap_or_else(|| hone_io::machine::cache_home().join("huggingface"));
         let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
         Self {
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),

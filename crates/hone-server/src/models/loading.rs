@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hone_engine::{Engine, EngineOptions};
-use hone_io::machine::Memory;
 use hone_models::{Adapter, Checkpoint, Hub, Task};
 use hone_ops::{Config, Ensemble, Entry, Signature, Statistics, TensorModel};
 
@@ -320,7 +319,7 @@ impl Registry {
             .transpose()?;
         let weights = weights + draft.as_ref().map_or(0, |draft| draft.graph.resident_bytes());
         // An engine's limit is for the whole process, so it is told what that holds already.
-        let (resident, is_single) = (Memory::now().resident, self.is_single());
+        let (resident, is_single) = (hone_engine::memory_of(&*self.sources.device).resident, self.is_single());
         let leaving = |upcoming| {
             let share = Some(resident + self.memory.allowance(weights, upcoming));
             EngineOptions { max_memory: if is_single { settings.engine.max_memory } else { share }, ..settings.engine }

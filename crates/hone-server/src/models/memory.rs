@@ -24,8 +24,7 @@ pub(super) struct Upcoming {
 }
 
 impl Ledger {
-    pub(super) fn new(asked: Option<u64>) -> Self {
-        let now = Memory::now();
+    pub(super) fn new(asked: Option<u64>, now: Memory) -> Self {
         let limits = [
             asked.map(|limit| limit.saturating_sub(now.resident)),
             now.machine,

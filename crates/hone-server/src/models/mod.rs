@@ -51,7 +51,7 @@ impl Registry {
     pub(crate) fn new(sources: Sources, metrics: Arc<Metrics>) -> Result<Self, Error> {
         let repository = sources.repository.as_deref().map(Repository::open).transpose();
         let repository = repository.map_err(|error| Error::Start(error.to_string()))?;
-        let memory = Ledger::new(sources.settings.engine.max_memory);
+        let memory = Ledger::new(sources.settings.engine.max_memory, hone_engine::memory_of(&*sources.device));
         let (slots, alive, changing) = Default::default();
         Ok(Self { sources, repository, metrics, memory, slots, alive, changing })
     }
@@ -174,6 +174,10 @@ impl Registry {
 
     pub(crate) fn device(&self) -> String {
         self.sources.device.describe()
+    }
+
+    pub(crate) fn vitals(&self) -> Option<hone_graph::Vitals> {
+        self.sources.device.vitals()
     }
 
     pub(crate) fn longest_context(&self) -> usize {

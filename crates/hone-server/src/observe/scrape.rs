@@ -20,6 +20,24 @@ fn text(registries: &[&Registry]) -> Result<Response> {
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 
+/// Each figure of the GPU, if there is one: hone's name, Triton's, and what it is.
+fn add_gpu(call: &Caller, registry: &Registry, as_triton: bool) {
+    let Some(gpu) = call.app.models.vitals() else { return };
+    let figures = [
+        ("memory_used_bytes", "memory_used_bytes", "The GPU's memory that any process uses.", gpu.used_bytes),
+        ("memory_total_bytes", "memory_total_bytes", "The GPU's memory.", gpu.total_bytes),
+        ("utilization_ratio", "utilization", "The share of the last moment in which a kernel ran.", gpu.busy_share),
+        ("power_watts", "power_usage", "The power that the GPU draws.", gpu.watts),
+        ("power_limit_watts", "power_limit", "The most that it may draw.", gpu.most_watts),
+        ("temperature_celsius", "temperature", "The temperature of its chip.", gpu.celsius),
+    ];
+    for (own, tritons, help, value) in figures {
+        let name = if as_triton { format!("nv_gpu_{tritons}") } else { format!("hone_gpu_{own}") };
+        let gauge = registered(registry, GaugeVec::new(Opts::new(name, help), &["gpu_uuid"]));
+        value.into_iter().for_each(|value| gauge.with_label_values(&[&gpu.id]).set(value));
+    }
+}
+
 pub(crate) async fn scrape(call: Caller) -> Result<Response> {
     let (app, now) = (&call.app, Registry::new());
     let gauge = |name, help, labels: &[&str]| registered(&now, GaugeVec::new(Opts::new(name, help), labels));
@@ -55,6 +73,7 @@ pub(crate) async fn scrape(call: Caller) -> Result<Response> {
     }
     let resident = registered(&now, Gauge::new("process_resident_memory_bytes", "Memory that the process holds."));
     resident.set(hone_io::machine::Memory::now().resident as f64);
+    add_gpu(&call, &now, false);
     text(&[&app.metrics.registry, &now])
 }
 
@@ -94,6 +113,7 @@ pub(crate) async fn scrape_as_triton(call: Caller) -> Result<Response> {
         counters.iter().zip(values).for_each(|(counter, value)| counter.with_label_values(&own).inc_by(value as f64));
         pending.with_label_values(&own).set(model.load().waiting as f64);
     }
+    add_gpu(&call, &now, true);
     text(&[&now])
 }
 

@@ -67,8 +67,9 @@ impl<'a> Imitation<'a> {
         let model = loaded.take().map_or_else(|| Model::load(self.teacher, device, LoadOptions::default()), Ok)?;
         let (model, read) = (loaded.insert(model), &tokens[..tokens.len() - 1]);
         let (mut sequence, mut logprobs) = (Sequence { tokens: tokens.to_vec(), ..Sequence::default() }, Vec::new());
-        for start in (0..read.len()).step_by(Head::rows_at_once(vocabulary)) {
-            let (end, mut batch) = (read.len().min(start + Head::rows_at_once(vocabulary)), Batch::default());
+        let rows = Head::rows_at_once(vocabulary, device.step_tokens());
+        for start in (0..read.len()).step_by(rows) {
+            let (end, mut batch) = (read.len().min(start + rows), Batch::default());
             batch.push(&read[start..end], start, (0..end.div_ceil(PAGE_TOKENS) as u32).collect(), end - start);
             let query =
                 |at: usize| Query { row: at - start, token: tokens[at + 1], top: self.width() - 1, ..Query::default() };

@@ -35,7 +35,7 @@ fn adapted(name: &str, scratch: &Path) -> Checkpoint {
 }
 
 fn learner(model: &Checkpoint, outputs: Outputs) -> Learner {
-    Blueprint::new(model, outputs, false, None).unwrap().load(model, &cpu(2)).unwrap()
+    Blueprint::new(model, outputs, false, None, &*cpu(1)).unwrap().load(model, &cpu(2)).unwrap()
 }
 
 /// The fixtures' own.

@@ -22,7 +22,7 @@ fn learnt(
     threads: usize,
     change: impl Fn(&mut Blueprint),
 ) -> (f64, Vec<f32>) {
-    let mut blueprint = Blueprint::new(model, Outputs::Logprobs, false, None).unwrap();
+    let mut blueprint = Blueprint::new(model, Outputs::Logprobs, false, None, &*cpu(1)).unwrap();
     change(&mut blueprint);
     let (mut learner, tokens) =
         (blueprint.load(model, &cpu(threads)).unwrap(), sequences.iter().map(|own| own.scored.len()).sum());
@@ -69,7 +69,7 @@ fn logits_that_come_in_several_runs_give_the_same_gradient() {
     let sequences: Vec<_> = (0..3).map(|shift| replying(&model, &token_lists()[2][shift..])).collect();
     assert!(
         sequences.iter().map(|own| own.scored.len()).sum::<usize>()
-            > hone_graph::Head::rows_at_once(model.vocabulary())
+            > hone_graph::Head::rows_at_once(model.vocabulary(), hone_graph::HOST_STEP_TOKENS)
     );
     let [together, apart] = [3, 1].map(|units| learnt(&model, &sequences, 2, |own| own.packing.units = units).1);
     assert!(distance(&together, &apart) < 2e-5 * length(&apart));

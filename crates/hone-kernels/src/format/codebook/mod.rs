@@ -35,6 +35,21 @@ fn read<const N: usize>(name: &str) -> Vec<[f32; N]> {
     words.map(|word| std::array::from_fn(|i| levels[usize::from(word.as_bytes()[i] - b'0')])).collect()
 }
 
+impl super::Format {
+    /// The levels of each entry in turn, or none for a format without a codebook.
+    pub fn codebook(self) -> &'static [f32] {
+        match self {
+            Self::Iq1S | Self::Iq1M => BOOKS.iq1.as_flattened(),
+            Self::Iq2Xxs => BOOKS.iq2_xxs.as_flattened(),
+            Self::Iq2Xs => BOOKS.iq2_xs.as_flattened(),
+            Self::Iq2S => BOOKS.iq2_s.as_flattened(),
+            Self::Iq3Xxs => BOOKS.iq3_xxs.as_flattened(),
+            Self::Iq3S => BOOKS.iq3_s.as_flattened(),
+            _ => &[],
+        }
+    }
+}
+
 fn u16_at(block: &[u8], at: usize) -> usize {
     u16::from_le_bytes([block[at], block[at + 1]]).into()
 }

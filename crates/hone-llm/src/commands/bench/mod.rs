@@ -45,14 +45,20 @@ pub fn workload_names() -> PossibleValuesParser {
 }
 
 /// Says so if the model's context cannot hold the workload, and fails if memory cannot.
-pub fn can_run(workload: Workload, checkpoint: &Checkpoint, kv_bytes_per_token: usize) -> Result<bool> {
+pub fn can_run(workload: Workload, checkpoint: &Checkpoint, models: &[Model]) -> Result<bool> {
     let (name, needed, context) = (workload.name, workload.context(), checkpoint.context);
     if needed > context {
         say(format_args!("{name} is left out: it needs a context of {needed}, and the model has {context}"));
         return Ok(false);
     }
-    let cache_bytes = (workload.sequences * needed * kv_bytes_per_token) as u64;
-    machine::require_memory("this workload's cache", cache_bytes, "choose smaller workloads with --only")?;
+    let cache_bytes =
+        (workload.sequences * needed * models.iter().map(Model::kv_bytes_per_token).sum::<usize>()) as u64;
+    hone_engine::require_room(
+        &**models[0].device(),
+        "this workload's cache",
+        cache_bytes,
+        "choose smaller workloads with --only",
+    )?;
     Ok(true)
 }
 
@@ -65,14 +71,14 @@ pub fn run(args: Args) -> Result {
             args.json,
         );
     }
-    let device = args.device.start()?.device;
-    let checkpoint = ModelArg { model: args.model.unwrap_or_default() }.open()?;
+    let model = ModelArg { model: args.model.unwrap_or_default() };
+    let (device, checkpoint) = (args.device.start(&model.model)?.device, model.open()?);
     checkpoint.require_decoder("timing")?;
     let mut model = Model::load(&checkpoint, &device, args.cache.load_options())?;
     let (bars, mut speeds, mut rows) = (Bars::default(), Map::new(), Vec::new());
     for workload in WORKLOADS.iter().filter(|w| args.only.is_empty() || args.only.iter().any(|name| name == w.name)) {
         let (name, mut speed) = (workload.name, None);
-        if can_run(*workload, &checkpoint, model.kv_bytes_per_token())? {
+        if can_run(*workload, &checkpoint, std::slice::from_ref(&model))? {
             bars.begin(name, 1);
             speed = Some(median(workload.measure(&mut model, args.repeats.into(), args.seed)?));
             bars.end();

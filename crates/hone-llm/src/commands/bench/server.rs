@@ -12,7 +12,7 @@ use crate::terminal::{Bars, print, say};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Loading a server")]
-#[group(id = "load", requires = "url", conflicts_with_all = ["only", "repeats", "kv_type", "threads", "device"])]
+#[group(id = "load", requires = "url", conflicts_with_all = ["only", "repeats", "kv_type", "threads", "device", "gpu_math"])]
 pub struct ServerArgs {
     /// Measure any server with OpenAI's API, such as http://localhost:8000; MODEL is then a name that it serves
     #[arg(long, value_name = "URL")]

@@ -68,7 +68,7 @@ pub(super) fn open<'a>(models: &'a [String], local: &'a LocalArgs, remote: &Remo
         ("--int8", has_only_urls && local.precision.int8),
         ("--adapter", has_only_urls && local.adapter.adapter.is_some()),
         ("--kv-type", has_only_urls && local.cache.is_given()),
-        ("--threads", has_only_urls && local.device.has_threads()),
+        (local.device.given().unwrap_or_default(), has_only_urls && local.device.given().is_some()),
     ];
     if let Some((option, _)) = idle.into_iter().find(|(_, is_idle)| *is_idle) {
         let kind = if has_no_url { "that runs here" } else { "behind a URL" };
@@ -113,7 +113,7 @@ impl Workplace {
         Ok(Self {
             work: WorkFolder::open(&paths[0].with_extension(""), JOB)?,
             paths,
-            device: local.device.start()?.device,
+            device: local.device.start_for(|| subjects.iter().map(Subject::weight_bytes).sum())?.device,
             engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() },
             concurrency: remote.concurrency,
             bars: Bars::default(),

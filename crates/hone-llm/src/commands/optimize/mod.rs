@@ -150,7 +150,7 @@ pub fn run(args: Args) -> Result {
         // A clash should show now, but holding the port for minutes would leave early clients hanging.
         Server::bind(port)?;
     }
-    let computer = args.device.start()?;
+    let computer = args.device.start(&args.model.model)?;
     let source = args.adapter.open(&args.model.model)?;
     request.output =
         args.output.clone().unwrap_or_else(|| usual_output(&source.short_name(), &request.goal, request.method));

@@ -9,7 +9,7 @@ use hone_server::{Loaded, ModelArgument, Server, Sources, TextSettings};
 
 use self::access::AccessArgs;
 use crate::Result;
-use crate::computing::{Computer, DeviceArgs};
+use crate::computing::{Computer, DeviceArgs, bytes_for};
 use crate::log::{self, Format};
 use crate::options::{EngineArgs, Usage};
 use crate::terminal::say;
@@ -107,7 +107,9 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (arguments, settings, computer) = (args.arguments()?, args.settings()?, args.device.start()?);
+    let (arguments, settings) = (args.arguments()?, args.settings()?);
+    let models = arguments.iter().map(|own| &own.model).chain(&settings.draft);
+    let computer = args.device.start_for(|| models.map(|model| bytes_for(model, false)).sum())?;
     let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
     let for_generating =
         own.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name).or(args.engine.option_for_generating());

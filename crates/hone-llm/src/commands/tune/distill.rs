@@ -7,6 +7,7 @@ use hone_train::{Method, distill};
 use super::common::Common;
 use super::methods::TextArgs;
 use crate::Result;
+use crate::computing::bytes_for;
 use crate::options::{Usage, between, within};
 
 #[derive(clap::Args)]
@@ -46,10 +47,13 @@ fn with_layers(teacher: &Checkpoint, count: usize) -> Result<Checkpoint> {
 }
 
 pub fn run(Args { student, layers, common, texts, label_field, temperature }: Args) -> Result {
-    let (settings, computer) =
-        (common.settings(Method::Distill { label_field, temperature }, texts.data()), common.device.start()?);
+    let settings = common.settings(Method::Distill { label_field, temperature }, texts.data());
     // A mistyped path should show before a download.
     hone_io::IoContext::doing(settings.data.path.metadata(), "open", &settings.data.path)?;
+    let learner = student.as_ref().unwrap_or(&common.model.model);
+    let computer = common
+        .device
+        .start_for(|| bytes_for(&common.model.model, false) + bytes_for(learner, settings.trains_all(false)))?;
     let teacher = common.adapter.open(&common.model.model)?;
     let student = match student {
         Some(student) => Checkpoint::open(student, &Hub::from_env(), &computer.bars)?,

@@ -8,6 +8,7 @@ use hone_train::{Data, Method, Outcome, Settings, tune};
 use self::common::Common;
 use self::methods::{ChatArgs, ClassifyArgs, EmbedArgs, PolicyArgs, PretrainArgs, PromptArgs, TextArgs};
 use crate::Result;
+use crate::computing::bytes_for;
 use crate::options::between;
 use crate::results::print_report;
 use crate::terminal::{print_json, say};
@@ -102,9 +103,12 @@ pub fn run(command: Command) -> Result {
             (own.method(config.is_some()), Data { text_field, ..Data::default() }, common)
         }
     };
-    let (settings, computer, model) = (common.settings(method, data), common.device.start()?, &common.model.model);
+    let (settings, model) = (common.settings(method, data), &common.model.model);
     // A mistyped path should show before a download.
     hone_io::IoContext::doing(settings.data.path.metadata(), "open", &settings.data.path)?;
+    let computer = common
+        .device
+        .start_for(|| config.as_ref().map_or_else(|| bytes_for(model, settings.trains_all(false)), |_| 0))?;
     let trained = config.is_none().then(|| common.adapter.open(model)).transpose()?;
     let untrained = |seed| {
         Checkpoint::untrained(model, config.as_ref().and_then(Option::as_deref), seed, &Hub::from_env(), &computer.bars)
