@@ -109,7 +109,7 @@ def test_decoding_is_replayed_and_leaves_logits_on_the_card(shim, chat):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("smol", ["--rank", 4]), ("smol", ["--checkpointing"]), ("gemma4_moe", ["--rank", 4]), ("qwen3_5", [])],
+    [("smol", ["--rank", 4]), ("smol", ["--checkpointing"]), ("gemma4_moe", ["--rank", 4]), ("lfm2", [])],
 )
 def test_a_tiny_model_trains_ten_steps_as_on_the_cpu(shim, tiny_models, texts, name, options):
     words = ["tune", "pretrain", tiny_models / name, "--data", texts, "--steps", 10, "--batch", 2, "--max-length", 24]
@@ -133,7 +133,7 @@ def test_f16_lowers_its_loss_scale_until_a_step_fits(shim, tiny_models, texts):
 
 
 def test_optimize_loses_as_little_as_on_the_cpu(shim, tiny_models, texts):
-    words = ["optimize", tiny_models / "smol", "--type", "q4_0", "--calibration", texts, "--held-out", texts]
+    words = ["optimize", tiny_models / "smol", "--type", "q4_0", "--calibration", texts]
     right = shim.json(*words, *CPU, "-o", "cpu.gguf")["metrics"]["kl_divergence"]["after"]
     report = shim.json(*words, *CUDA, "-o", "cuda.gguf")
     assert "launch relate_rows" in shim.lines() and "cuda:0" in report["provenance"]["machine"]

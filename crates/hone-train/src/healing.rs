@@ -15,8 +15,9 @@ use crate::recipe::Recipe;
 use crate::trial::Trial;
 use crate::{Blueprint, Data, Method, Outputs, Resources, Result, Rounding, Schedule, Settings, Weights};
 
-/// A step moves a weight by up to this share of the distance between two levels.
-const RATE: f32 = 0.01;
+/// A step moves a weight by up to this share of the distance between two levels, over the root of the number of steps.
+/// So however long the run, noise alone seldom carries a weight to another level.
+const RATE: f32 = 0.2;
 /// What stands for that distance in a weight that is not rounded, as a share of its size.
 const FLOAT_GAP: f32 = 0.05;
 const TEXTS_IN_STEP: usize = 2;
@@ -85,8 +86,13 @@ impl Healing<'_> {
             overwrites: false,
             is_dry_run: false,
         };
-        let recipe =
-            Recipe { learning_rate: RATE, warmup_steps: steps / 10, weight_decay: 0.0, rank: None, seed: self.seed };
+        let recipe = Recipe {
+            learning_rate: RATE / (steps as f32).sqrt(),
+            warmup_steps: steps / 10,
+            weight_decay: 0.0,
+            rank: None,
+            seed: self.seed,
+        };
         let mut pupil = Pupil { learner: blueprint.load(&model, resources.device)?, reference: None };
         let (name, progress) = ("training".into(), resources.progress);
         let history =
