@@ -234,3 +234,12 @@ def test_a_server_shows_the_gpu_in_its_metrics_and_shares_prefixes(shim, serve, 
         assert [server.metric(f"hone_gpu_{name}") for name in names] == [2e9, 0.87, 312.5, 61]
         assert server.metric("hone_gpu_memory_used_bytes") > 32e6
         assert 'nv_gpu_power_usage{gpu_uuid="GPU-00112233-' in server.send("/v2/metrics").text
+
+
+def test_a_server_whose_gpu_has_failed_is_no_longer_live(shim, serve, tiny_models):
+    lost, routes = shim.folder / "lost", ["/health", "/v1/health/live", "/v2/health/ready"]
+    with serve(tiny_models / "smol", *CUDA, **shim.environment(SHIM_LOST=lost)) as server:
+        assert [server.send(route).status for route in routes] == [200] * 3
+        lost.touch()
+        assert "the GPU failed" in server.send("/v1/completions", {"prompt": "a", "max_tokens": 2}).text
+        assert [server.send(route).status for route in routes] == [503] * 3

@@ -8,9 +8,11 @@ models have random weights. It exits with 1 if a check fails, and with 3 if only
 import argparse
 import gc
 import json
+import os
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -36,6 +38,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 PROMPT_TOKENS, TEXTS_IN_STEP, RANK = 512, 4, 16
 TOLERANCE = 1e-3
+# hone then finds the NVRTC and cuBLASLt that came with torch.
+ENVIRONMENT = os.environ | {"VIRTUAL_ENV": sys.prefix}
 
 
 def make_model(folder: Path, family: str, settings: dict[str, Any], device: str) -> Any:
@@ -71,7 +75,7 @@ class Run:
 
     def hone(self, *words: object, under: tuple[str, ...] = ()) -> Any:
         command = [*under, str(self.binary), *map(str, words), "--json"]
-        done = subprocess.run(command, cwd=self.work, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.work, env=ENVIRONMENT, capture_output=True, text=True)
         if done.returncode != 0:
             raise SystemExit(f"FAILED: {' '.join(command)}\n{done.stdout}{done.stderr}")
         return json.JSONDecoder().raw_decode(done.stdout, done.stdout.index("{"))[0]
@@ -157,6 +161,8 @@ def benchmark(run: Run, shape: dict[str, int], device: str, steps: int) -> None:
         run.figure(f"{name} decode over the card's bandwidth", speeds["decode"] * read / bandwidth, bar)
         if model == folder:
             run.figure(f"Prefill over PyTorch's {their_prefill:.0f} tokens/s", speeds["prefill_512"] / their_prefill, 1)
+    # The first run compiles the kernels.
+    run.tune(folder, texts, 1, *cuda)
     lora = run.tune(folder, texts, steps, *cuda)["metrics"]["tokens_per_second"]["after"]
     run.figure(f"LoRA over PEFT's {their_lora:.0f} tokens/s", lora / their_lora, 1)
 
@@ -178,6 +184,9 @@ def main() -> None:
         if "kernels" in args.only:
             findings = run.hone("doctor", "--kernels")["findings"]
             print("\n".join(f"{own['status']:7} {own['subject']}: {own['found']}" for own in findings))
+            run.check(
+                "cuBLASLt is there", all(own["status"] == "ok" for own in findings if own["subject"] == "cublaslt")
+            )
             for tool in ["memcheck", "racecheck", "synccheck"] if args.sanitize else []:
                 # Asking for a kernel's parameters ends with a refusal, which is no fault.
                 options = ("--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no")

@@ -155,7 +155,8 @@ impl Measured {
                 tokens => format!("Calibrated on {tokens} tokens from {}.", calibration.origin),
             },
             format!(
-                "Quality: {scored} held-out tokens in {windows} windows, from {}; ± is one standard error.",
+                "Quality: {scored} held-out tokens in {windows} windows, from {}; ± is one standard error. The original's cache is f32 \
+                 and the result's f16, as it is served, so even a copy shows a little loss.",
                 held_out.origin
             ),
         ];

@@ -135,7 +135,12 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice) { return primary.users-- ? CUDA_SUC
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return Call(), give(stream, new CUstream_st()); }
 CUresult cuStreamDestroy(CUstream stream) { return Call(), delete stream, CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream) { return Call(), CUDA_SUCCESS; }
+
+// The card fails for good once the file that SHIM_LOST names is there.
+CUresult cuStreamSynchronize(CUstream) {
+    Call call;
+    return getenv("SHIM_LOST") && !access(getenv("SHIM_LOST"), F_OK) ? CUDA_ERROR_ECC_UNCORRECTABLE : CUDA_SUCCESS;
+}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     return Call(), give(total, total_bytes()), give(free, total_bytes() - bytes_in_use());

@@ -17,6 +17,9 @@ const FAR: usize = 1 << 30;
 /// The fewest keys that are worth a block of their own, and the most blocks that share a context.
 const SPLIT_KEYS: usize = 64;
 const MOST_SPLITS: usize = 64;
+/// One block takes no more keys than this, so that no step waits for one long context, while the parts fit in that.
+const BLOCK_KEYS: usize = 2048;
+const PARTS_BYTES: usize = 64 << 20;
 /// What a kernel declares itself.
 const STATIC_SHARED_BYTES: usize = 1 << 10;
 
@@ -160,6 +163,7 @@ impl Step<'_> {
             self.attention_work(lane, attention, false)?;
         let (module, wanted) =
             (Module::Attention(tiling), 2 * lane.gpu.card.processors / grid.blocks.iter().product::<usize>());
+        let wanted = wanted.max((most_keys.next_power_of_two() / BLOCK_KEYS).min(PARTS_BYTES / (4 * self.len())));
         let splits = wanted.min(most_keys.next_power_of_two() / SPLIT_KEYS).min(MOST_SPLITS);
         if splits < 2 || self.cache.is_none() {
             let totals = self.outputs.get(1).copied().unwrap_or_default();

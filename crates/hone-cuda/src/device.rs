@@ -43,6 +43,10 @@ impl Device for Cuda {
         Some(self.gpu.work(|lane| lane.memory()).unwrap_or_default())
     }
 
+    fn is_lost(&self) -> bool {
+        self.gpu.is_lost.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     fn vitals(&self) -> Option<Vitals> {
         nvml::vitals(&self.gpu.card)
     }

@@ -89,7 +89,9 @@ impl<'a> Lane<'a> {
     }
 
     fn fresh(&mut self, bytes: usize) -> Result<Address> {
-        if let Some(address) = self.stream.context.allocate(bytes)? {
+        // Idle blocks must not take the room that the driver needs for modules and graphs.
+        let has_room = self.stream.context.free_bytes()? as u64 > bytes as u64 + RESERVED_BYTES / 2;
+        if has_room && let Some(address) = self.stream.context.allocate(bytes)? {
             return Ok(address);
         }
         self.give_back(true)?;

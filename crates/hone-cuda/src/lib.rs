@@ -54,15 +54,22 @@ struct Gpu {
     /// While the checks run, blocks have their exact size and start as NaN, and work is cut small, so that a tiny model
     /// shows what a large one would.
     checking: AtomicBool,
+    is_lost: AtomicBool,
     stream: Mutex<Stream>,
 }
 
 impl Gpu {
     fn work<T>(&self, work: impl FnOnce(&mut Lane<'_>) -> Result<T>) -> Result<T> {
         let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut lane = Lane::new(self, &mut stream)?;
-        let result = work(&mut lane)?;
-        lane.flush().map(|()| result)
+        let result = Lane::new(self, &mut stream).and_then(|mut lane| {
+            let result = work(&mut lane)?;
+            lane.flush().map(|()| result)
+        });
+        // After a fault in a kernel or in its memory, every call fails until the process ends.
+        if result.is_err() && stream.context.wait().is_err() {
+            self.is_lost.store(true, Ordering::Relaxed);
+        }
+        result
     }
 
     fn is_checking(&self) -> bool {

@@ -16,6 +16,8 @@ use crate::rows::{Change, activation_code, int8_parts};
 use crate::step::Step;
 
 const WARPS: usize = 4;
+/// About what a card reads while the host launches a product.
+const LAUNCH_BYTES: usize = 20 << 20;
 
 /// The most rows for which that beats the tensor cores, which need quantized weights decoded first.
 fn is_few(rows: usize, format: Format) -> bool {
@@ -177,8 +179,10 @@ impl Step<'_> {
         let (last, all) = (self.inputs.len() - 1, self.matrix(weight).stored);
         let (chosen, mut x) = (self.width(last) / 2, self.operand(last, all.columns));
         let (slots, rows) = (self.rows * chosen, self.len() / (self.rows * chosen));
-        if is_few(slots.div_ceil(all.rows / rows), Format::F32) && (x.int8 != Address::NONE || !all.format.takes_int8())
-        {
+        let (values, launches) = (rows * all.columns, if lane.gpu.is_checking() { 0 } else { LAUNCH_BYTES });
+        // Following the routes reads an expert for each choice. Sorting decodes each once, and launches its products.
+        let is_cheaper = slots * all.format.bytes(values) <= all.rows / rows * (4 * values + launches);
+        if is_cheaper && (x.int8 != Address::NONE || !all.format.takes_int8()) {
             let extras = Extras { routes: Some((self.inputs[last], chosen, slots / x.rows)), ..Extras::default() };
             lane.multiply_few(&x, &[(all.part(0..rows), Address::NONE, self.outputs[0])], extras);
             return Ok(());

@@ -147,6 +147,7 @@ mod tests {
             (F16, Paged(hone_graph::KvType::Q8), 256, false),
             (Bf16, Unpaged, 128, false),
             (Bf16, Unpaged, 128, true),
+            (F16, Unpaged, 64, true),
         ];
         let rare = [(F32, Paged(hone_graph::KvType::F32), 20, false), (F32, Unpaged, 32, true)];
         let hot = plain.into_iter().chain([F32, F16, Bf16].map(Product)).chain(hot.map(tiling));

@@ -101,7 +101,15 @@ impl Cuda {
         };
         let compiler = Compiler { target: nvrtc.target(card.capability), nvrtc };
         let stream = Mutex::new(Stream::new(context, cublas, compiler, version >= Version(12, 4)));
-        let gpu = Gpu { card, options, has_fp8, pool: Default::default(), checking: AtomicBool::new(false), stream };
+        let gpu = Gpu {
+            card,
+            options,
+            has_fp8,
+            pool: Default::default(),
+            checking: AtomicBool::new(false),
+            is_lost: AtomicBool::new(false),
+            stream,
+        };
         Ok(Self { gpu: Arc::new(gpu), math: options.math })
     }
 }

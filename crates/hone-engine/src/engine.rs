@@ -50,6 +50,11 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
+    /// With the chunk of a prompt that suits a device, unless one is `asked` for.
+    pub fn chunked(self, asked: Option<usize>, device: &dyn Device) -> Self {
+        Self { prompt_tokens_beside_streams: asked.unwrap_or_else(|| Limits::usual_chunk(device)), ..self }
+    }
+
     fn step_tokens(&self, device: &dyn Device) -> usize {
         device.step_tokens().max(self.prompt_tokens_beside_streams + Limits::RUNNING)
     }

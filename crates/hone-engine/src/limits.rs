@@ -62,12 +62,21 @@ impl Limits {
         Self { running, guesses, snapshots: spare - guesses, ..self }
     }
 
+    /// The prompt tokens that streams usually wait for in a step on this device.
+    pub fn usual_chunk(device: &dyn hone_graph::Device) -> usize {
+        Self::PROMPT_TOKENS_BESIDE_STREAMS * device.step_tokens() / Self::STEP_TOKENS
+    }
+
     /// Lets the caches have half of the memory that is still free, and shortens the context if that is too little.
     pub fn for_model(model: &Model, context: usize) -> Self {
-        let budget = machine::available_memory().map_or(usize::MAX, |bytes| (bytes / 2) as usize);
+        let free = model.device().memory().map(|own| own.free).or_else(machine::available_memory);
+        let budget = free.map_or(usize::MAX, |bytes| (bytes / 2) as usize);
         let budget = if model.plan().graph.state_bytes() > 0 { budget / 2 } else { budget };
         let kv_pages = (budget / (model.kv_bytes_per_token() * PAGE_TOKENS).max(1)).clamp(1, u32::MAX as usize);
-        let limits = Self::new(context, model.vocabulary(), kv_pages);
+        let (step_tokens, prompt_tokens_beside_streams) =
+            (model.device().step_tokens(), Self::usual_chunk(&**model.device()));
+        let limits =
+            Self { step_tokens, prompt_tokens_beside_streams, ..Self::new(context, model.vocabulary(), kv_pages) };
         budget.checked_div(model.plan().graph.state_bytes()).map_or(limits, |states| limits.with_states(states))
     }
 

@@ -127,6 +127,11 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// Whether it has failed for as long as this process lives.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     fn vitals(&self) -> Option<Vitals> {
         None
     }

@@ -15,8 +15,8 @@ use crate::Result;
 use crate::options::Usage;
 use crate::terminal::{Bars, say};
 
-/// A weight that is trained has a gradient, two moments and copies.
-const TRAINED_BYTES: u64 = 24;
+/// A weight that is trained has its value in f32, a gradient and two moments.
+const TRAINED_BYTES: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum DeviceName {

@@ -51,7 +51,9 @@ pub(crate) fn example(objective: &dyn Objective, tokenizer: &Tokenizer) -> Strin
 }
 
 pub(crate) struct Estimate {
+    /// In the device's memory, and beside that in the host's.
     pub bytes: u64,
+    host_bytes: u64,
     pub trained_values: usize,
     pub all_values: usize,
     /// A step's rows, as so many that are only read.
@@ -95,15 +97,17 @@ impl Estimate {
             8 * (vocabulary * Head::rows_at_once(vocabulary.max(1), device.step_tokens()).min(widest as usize)) as u64;
         let trained_values: usize = blueprint.trained().map(|(_, weight)| weight.shape.values()).sum();
         let stored: u64 = blueprint.trained().map(|(_, weight)| weight.bytes() as u64).sum();
-        // The value, its gradient, two moments and the best so far; then the copies that are rounded, frozen or sampled from.
-        let copies = u64::from(blueprint.keeping.as_bf16)
-            + u64::from(has_reference)
-            + 1
-            + u64::from(!blueprint.roundings.is_empty());
+        // The value, its gradient and two moments; then the copies that are rounded, frozen or sampled from.
+        let copies = u64::from(blueprint.keeping.as_bf16) + u64::from(has_reference) + u64::from(added > 0);
         let weights =
-            device.weight_bytes(&backward.graph).saturating_sub(stored) + 20 * trained_values as u64 + copies * stored;
+            device.weight_bytes(&backward.graph).saturating_sub(stored) + 16 * trained_values as u64 + copies * stored;
+        // The best values so far, those on their way to a file, and those that are not rounded.
+        let on_host =
+            4 * trained_values as u64 + stored * (u64::from(added == 0) + u64::from(!blueprint.roundings.is_empty()));
+        let (host_bytes, weights) = device.memory().map_or((0, weights + on_host), |_| (on_host, weights));
         Self {
             bytes: memory_of(device).resident + weights + activations + logits,
+            host_bytes,
             trained_values,
             all_values: backward.graph.values_held(),
             step_rows: read + learnt * LEARNING_COST[usize::from(is_full)],
@@ -113,6 +117,7 @@ impl Estimate {
     }
 
     pub(crate) fn require(&self, device: &dyn Device, remedy: &'static str) -> Result<(), hone_io::Error> {
+        hone_io::machine::require_memory("training", self.host_bytes, remedy)?;
         require_room(device, "training", self.bytes.saturating_sub(memory_of(device).resident), remedy)
     }
 

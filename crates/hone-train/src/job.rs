@@ -53,7 +53,7 @@ pub(crate) struct Job<'a> {
     /// In all, with those for further seeds.
     runs: usize,
     /// Of the model that the first seed starts from.
-    roundings: Roundings,
+    pub roundings: Roundings,
 }
 
 /// Writes `settings.output` with its report. It appears only once it is whole, and has been opened again.
@@ -336,6 +336,8 @@ impl Job<'_> {
         if self.settings.weights.qat.is_some() {
             std::fs::create_dir_all(draft).doing("create", draft)?;
             model.write_gguf(&draft.join(QUANTIZED))?;
+            let modelfile = hone_io::with_suffix(&draft.join(QUANTIZED), ".Modelfile");
+            hone_io::write_atomically(&modelfile, model.modelfile(QUANTIZED).0.as_bytes())?;
             return Ok(Some(Checkpoint::open_path(&draft.join(QUANTIZED))?));
         }
         model.merged(|_| if self.scope.as_bf16 { Format::Bf16 } else { Format::F32 })?.write_folder(draft)?;

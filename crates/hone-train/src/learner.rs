@@ -16,7 +16,7 @@ use crate::{Error, Packing, Reading, Result, Sequence};
 /// Products lose much with fewer rows than this, and gain nothing from more than so many of the device's steps.
 const LEAST_PACK_TOKENS: usize = 128;
 const PACK_STEPS: usize = 4;
-/// In the host's memory. A GPU gives activations a quarter of what it has free.
+/// In the host's memory. A GPU gives activations half of what the weights leave.
 const ACTIVATION_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,7 +77,11 @@ impl Blueprint {
         let pooled = graph.nodes.iter().find(|node| matches!(node.op, Op::Pool(_))).map(|node| node.outputs[0]);
         graph.outputs.extend(pooled);
         let backward = Backward::new(graph, is_trained, outputs != Outputs::Pooled)?;
-        let bytes = activation_bytes.unwrap_or_else(|| device.memory().map_or(ACTIVATION_BYTES, |own| own.free / 4));
+        let trained = backward.graph.weights.iter().zip(&backward.is_trained).filter(|(_, is_trained)| **is_trained);
+        let held =
+            device.weight_bytes(&backward.graph) + trained.map(|(own, _)| 16 * own.shape.values() as u64).sum::<u64>();
+        let left = |own: hone_graph::DeviceMemory| own.free.saturating_sub(held) / 2;
+        let bytes = activation_bytes.unwrap_or_else(|| device.memory().map_or(ACTIVATION_BYTES, left));
         let most = PACK_STEPS * device.step_tokens();
         let tokens = (bytes / backward.bytes_per_token(as_bf16)[0].max(1)) as usize;
         // Once every block is run again, a pack's size no longer decides what is kept.

@@ -173,6 +173,12 @@ fn notes(job: &Job<'_>, history: &History, trials: &[Finished], best: usize) -> 
             true,
             format!("The result is {QUANTIZED}, as {format}. Before and after are both with rounded weights."),
         );
+        let rounded = job.source.graph.weights.iter().filter(|weight| job.roundings.contains_key(&weight.name));
+        let others = rounded.filter(|weight| !weight.shape.columns().is_multiple_of(format.block_len())).count();
+        note_if(
+            others > 0,
+            format!("{others} matrices have rows that {format} does not divide, and got a type with shorter blocks."),
+        );
     }
     let has_experts = job.source.graph.weights.iter().any(|weight| matches!(weight.shape, Shape::Stack { .. }));
     note_if(

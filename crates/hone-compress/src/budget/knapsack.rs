@@ -73,7 +73,8 @@ impl Pick {
             }
             changes.extend(change(&self, index));
         }
-        self
+        // The running sums have gathered rounding errors.
+        Self::new(menus, self.offers)
     }
 }
 

@@ -25,6 +25,10 @@ const KL_MARGIN: f64 = 0.92;
 const USUAL_KL_RATIO: f64 = 1.15;
 /// An estimate this many times a limit is beyond its own error.
 const HOPELESS: f64 = 2.5;
+/// An estimate that is named as a limit gets this much room, so that it holds when it is asked for.
+const NAMED_KL_MARGIN: f64 = 1.3;
+/// Below this, what is measured is the rounding of the cache, and says nothing of the estimates.
+const NEGLIGIBLE_KL: f64 = 1e-5;
 /// Formats without an integer kernel are several times slower, and must lower the loss by this much to be taken.
 const SLOW_FORMAT_GAIN: f64 = 0.8;
 const REHEARSALS: usize = 3;
@@ -245,14 +249,14 @@ impl<'a> Planner<'a> {
         match self.limits.kl.filter(|limit| findings.is_some() && self.kl_ratio * choice.kl > HOPELESS * limit) {
             Some(_) => Err(Error::Unmet(format!(
                 "{}, by an estimate",
-                unmet(Figures { kl: Some(self.kl_ratio * choice.kl), ..Figures::default() })
+                unmet(Figures { kl: Some(NAMED_KL_MARGIN * self.kl_ratio * choice.kl), ..Figures::default() })
             ))),
             None => Ok(choice),
         }
     }
 
     pub(crate) fn learn_kl(&mut self, choice: &Choice, found: f64) {
-        self.kl_ratio = if choice.kl > 0.0 && found > 0.0 { found / choice.kl } else { self.kl_ratio };
+        self.kl_ratio = if choice.kl > NEGLIGIBLE_KL && found > 0.0 { found / choice.kl } else { self.kl_ratio };
     }
 
     /// The least KL for each size, and the speed there, drawn through what the finished file measured. With them comes a
@@ -290,6 +294,7 @@ impl<'a> Planner<'a> {
         let [less, more] = [0.9, 1.1].map(|share| {
             at(share).map_or("cannot be had".into(), |own| format!("would have a KL of about {}", number(own.1, 2)))
         });
-        Ok((plots, format!("The best file a tenth smaller {less}, and a tenth larger {more}.")))
+        let more = if choice.kl > NEGLIGIBLE_KL { format!(", and a tenth larger {more}") } else { String::new() };
+        Ok((plots, format!("The best file a tenth smaller {less}{more}.")))
     }
 }

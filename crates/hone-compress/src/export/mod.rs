@@ -70,7 +70,11 @@ pub fn export(original: &Checkpoint, export: &Export, resources: Resources<'_>) 
     let source = &inputs::merged(original)?;
     let paths = inputs::paths_of(source, export.text.paths());
     let output = match export.target {
-        Target::Gguf => source.gguf_metadata().map(|_| Output::file(&export.output, &paths, export.overwrites))??,
+        Target::Gguf => {
+            source.gguf_metadata()?;
+            let output = Output::file(&export.output, &paths, export.overwrites)?;
+            Output::file(&modelfile_path(&export.output), &paths, export.overwrites).map(|_| output)?
+        }
         _ if !source.is_folder() => {
             return Err(Error::Usage(format!(
                 "{} is a GGUF file, which has no config for a folder; export the checkpoint that it was made from",

@@ -35,6 +35,8 @@ const PLAN: &str = "plan";
 struct Plan {
     number: usize,
     choice: Choice,
+    /// An earlier one that met every limit. Its blocks are kept.
+    met: Option<(usize, Choice)>,
 }
 
 /// A finished file, with all that was found of it.
@@ -83,7 +85,13 @@ impl Job<'_> {
         work: &WorkFolder,
     ) -> Result<(Report, PathBuf)> {
         let Self { source, request, resources, .. } = *self;
-        let notes = [self.input_notes(), given.notes.clone(), source.llama_cpp_caveats()?].concat();
+        let mut notes =
+            [self.input_notes(), given.notes.clone(), source.llama_cpp_caveats()?, source.modelfile("").1].concat();
+        // Its answers are kept for the end.
+        let missed =
+            self.sit_task(self.original, work)?.into_iter().flat_map(|own| own.verdicts).filter(|own| !own.passed);
+        notes
+            .extend(missed.map(|own| format!("The original itself misses {} (found {}).", own.requirement, own.found)));
         notes.iter().for_each(|note| tracing::warn!("{note}"));
         let texts = given.complete(source, work, resources)?;
         let survey = Survey {
@@ -108,7 +116,9 @@ impl Job<'_> {
                 .search(&ground, planner.as_mut().expect("a budget has a planner"))
                 .map(|(best, choice)| (best, Some(choice)))?,
         };
-        if request.effort == Effort::Max {
+        if request.effort == Effort::Max && best.sides.is_empty() {
+            best.notes.push("No weight is rounded in a way that training can mend, so there was none.".into());
+        } else if request.effort == Effort::Max {
             best = self.train(&ground, best, planner.as_ref().map_or(Figures::default(), |own| own.limits))?;
         }
         let change = self.sit_task(&best.model, work)?;
@@ -221,11 +231,15 @@ impl Job<'_> {
     fn search(&self, ground: &Ground<'_>, planner: &mut Planner<'_>) -> Result<(Attempt, Choice)> {
         let (work, graph, findings) = (ground.work, &self.source.graph, Some(&ground.findings));
         let saved = work.load(PLAN).and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let mut plan = saved.map_or_else(|| planner.choose(findings).map(|choice| Plan { number: 0, choice }), Ok)?;
+        let mut plan =
+            saved.map_or_else(|| planner.choose(findings).map(|choice| Plan { number: 0, choice, met: None }), Ok)?;
         let mut best: Option<(Attempt, Choice)> = None;
+        if let Some((number, choice)) = &plan.met {
+            best = Some((self.attempt(ground, &choice.graph(graph), *number, Some(planner))?, choice.clone()));
+        }
         loop {
             work.save(PLAN, &serde_json::to_vec(&plan).expect("plain data"))?;
-            let (Plan { number, choice }, limits) = (&plan, planner.limits);
+            let (Plan { number, choice, .. }, limits) = (&plan, planner.limits);
             let (target, is_by_kl) =
                 (choice.graph(graph), limits.kl.is_some() && limits.check(Figures { kl: None, ..limits }).is_empty());
             let attempt = self.attempt(ground, &target, *number, Some(planner))?;
@@ -247,8 +261,11 @@ impl Job<'_> {
                 return Ok(best.expect("one was made"));
             };
             tracing::info!("That file has {found}, so another is made with what it showed.");
-            self.pass(ground, &target, &self.treatment(), *number).forget();
-            plan = Plan { number: number + 1, choice };
+            let met = best.as_ref().filter(|(own, _)| own.is_met()).map(|(own, choice)| (own.number, choice.clone()));
+            if met.as_ref().is_none_or(|(kept, _)| kept != number) {
+                self.pass(ground, &target, &self.treatment(), *number).forget();
+            }
+            plan = Plan { number: number + 1, choice, met };
         }
     }
 

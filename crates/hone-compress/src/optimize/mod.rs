@@ -4,7 +4,7 @@ mod attempt;
 mod request;
 mod story;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hone_graph::Graph;
 use hone_io::{IoContext, bytes_text, is_same_file};
@@ -30,6 +30,8 @@ const CHECKS: &str = "limits";
 
 pub struct Outcome {
     pub report: Report,
+    /// The output that was asked for, unless this misses a limit and would have replaced a file that does not.
+    pub path: PathBuf,
     /// Whether the output was already there, made from the same inputs and settings, so that nothing was done.
     pub was_up_to_date: bool,
 }
@@ -37,15 +39,23 @@ pub struct Outcome {
 impl Outcome {
     /// The limits and gates that the file misses, in words, if there are any.
     pub fn unmet(&self) -> Option<String> {
-        let settings = &self.report.provenance.settings;
-        let missed = settings.get(CHECKS)?.as_array()?.iter().filter(|check| check["met"] == false);
-        let missed: Vec<_> = missed
-            .filter_map(|own| Some(format!("{} (found {})", own["limit"].as_str()?, own["found"].as_str()?)))
-            .collect();
-        let nearest = settings.get("nearest").and_then(|own| own.as_str());
-        let nearest = nearest.map_or(String::new(), |options| format!("; the nearest that can be met is {options}"));
-        (!missed.is_empty()).then(|| missed.join("; ") + &nearest)
+        unmet(&self.report)
     }
+}
+
+fn unmet(report: &Report) -> Option<String> {
+    let settings = &report.provenance.settings;
+    let missed = settings.get(CHECKS)?.as_array()?.iter().filter(|check| check["met"] == false);
+    let missed: Vec<_> = missed
+        .filter_map(|own| Some(format!("{} (found {})", own["limit"].as_str()?, own["found"].as_str()?)))
+        .collect();
+    let nearest = settings.get("nearest").and_then(|own| own.as_str());
+    let nearest = nearest.map_or(String::new(), |options| format!("; the nearest that can be met is {options}"));
+    (!missed.is_empty()).then(|| missed.join("; ") + &nearest)
+}
+
+fn aside(output: &Path) -> PathBuf {
+    output.with_extension("unmet.gguf")
 }
 
 /// What is known before the long work starts.
@@ -66,7 +76,8 @@ pub fn optimize_for(original: &Checkpoint, request: &Request, resources: Resourc
     let (source, output, amounts) = (&inputs::merged(original)?, &request.output, request.amounts());
     let profile = request.budget().and_then(|budget| budget.profile.as_deref());
     let others: Vec<_> = request.task.iter().flat_map(|own| own.task.files()).chain(profile).collect();
-    check_output(output, &inputs::paths_of(source, request.text.paths().chain(others.iter().copied())))?;
+    let paths = inputs::paths_of(source, request.text.paths().chain(others.iter().copied()));
+    [output, &aside(output)].into_iter().try_for_each(|path| check_output(path, &paths))?;
     request.task.iter().try_for_each(|own| own.task.check_gates(source.codec.can_chat(), &own.gates))?;
     let given = GivenTexts::read(source, &request.text, amounts)?;
     let mut metadata = source.gguf_metadata()?;
@@ -84,8 +95,10 @@ pub fn optimize_for(original: &Checkpoint, request: &Request, resources: Resourc
     let records =
         [given.files.clone(), request.task.iter().map(|own| own.task.record.clone()).collect(), records].concat();
     let record = Record::of(source, records, &request.recorded(), request.text.seed, resources)?;
-    if let Some(report) = finished_report(output, &record) {
-        return Ok(Outcome { report, was_up_to_date: true });
+    for path in [output.clone(), aside(output)] {
+        if let Some(report) = finished_report(&path, &record) {
+            return Ok(Outcome { report, path, was_up_to_date: true });
+        }
     }
     let limits =
         request.budget().map(|budget| (budget, Figures { size: budget.max_size.or(usual_bytes), ..budget.limits() }));
@@ -106,7 +119,7 @@ pub fn optimize_for(original: &Checkpoint, request: &Request, resources: Resourc
     let work = Output::file(output, &[], true)?.open_work(&record.identity(), needed)?;
     let job = Job { source, original, request, resources, metadata: &metadata, record };
     let result = job.run(given, planner, &work).and_then(|(report, draft)| job.publish(report, &draft));
-    inputs::conclude(result, work).map(|report| Outcome { report, was_up_to_date: false })
+    inputs::conclude(result, work)
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -114,7 +127,7 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// What is written beside a model.
-fn companions(model: &Path) -> [std::path::PathBuf; 3] {
+fn companions(model: &Path) -> [PathBuf; 3] {
     let [json, page] = Report::paths(model);
     [json, page, modelfile_path(model)]
 }
@@ -131,6 +144,9 @@ fn check_output(output: &Path, inputs: &[&Path]) -> Result<()> {
         if (path.exists() && !path.is_file()) || path.to_string_lossy().ends_with(std::path::is_separator) {
             return refuse(path, "the output must be an ordinary file, such as model.gguf");
         }
+    }
+    if output.extension().is_some_and(|extension| extension == "safetensors") {
+        return refuse(output, "the result is a GGUF file; for safetensors, use hone export");
     }
     let is_named_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
     let has_contents = output.metadata().is_ok_and(|metadata| metadata.len() > 0);
@@ -165,19 +181,25 @@ fn finished_report(output: &Path, record: &Record) -> Option<Report> {
 
 impl Job<'_> {
     /// Everything is written before anything is moved, so a full disk cannot leave a model without its report.
-    fn publish(&self, report: Report, draft: &Path) -> Result<Report> {
-        let output = &self.request.output;
+    fn publish(&self, mut report: Report, draft: &Path) -> Result<Outcome> {
+        let asked = &self.request.output;
+        let is_good = asked.exists() && !Report::read_beside(asked).is_ok_and(|old| unmet(&old).is_some());
+        let output = &if is_good && unmet(&report).is_some() { aside(asked) } else { asked.clone() };
+        report.provenance.output.name = FileRecord::name_of(output);
         report.write_beside(draft)?;
-        hone_io::write_atomically(
-            &modelfile_path(draft),
-            self.source.modelfile(&FileRecord::name_of(output)).0.as_bytes(),
-        )?;
+        let (modelfile, old) = (self.source.modelfile(&FileRecord::name_of(output)).0, modelfile_path(output));
+        hone_io::write_atomically(&modelfile_path(draft), modelfile.as_bytes())?;
+        // People edit these.
+        if let Some(text) = std::fs::read(&old).ok().filter(|text| text != modelfile.as_bytes()) {
+            hone_io::write_atomically(&hone_io::with_suffix(&old, ".old"), &text)?;
+            tracing::warn!("{} had other contents, which are kept in a copy that ends in .old", old.display());
+        }
         for (from, to) in [(draft.to_owned(), output.clone())]
             .into_iter()
             .chain(companions(draft).into_iter().zip(companions(output)))
         {
             std::fs::rename(from, &to).doing("write", &to)?;
         }
-        Ok(report)
+        Ok(Outcome { report, path: output.clone(), was_up_to_date: false })
     }
 }

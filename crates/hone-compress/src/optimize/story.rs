@@ -43,10 +43,14 @@ fn describe_types(graph: &Graph) -> String {
     format!("It has {:.2} bits a weight: {shares}. The most went to {most}, and the fewest to {fewest}.", bits(whole))
 }
 
-fn add_training(report: &mut Report, Training { kl: [before, after], losses, seconds }: &Training, tokens: usize) {
+fn add_training(
+    report: &mut Report,
+    Training { kl: [before, after], losses, seconds }: &Training,
+    [tokens, distinct]: [usize; 2],
+) {
     let outcome = if after < before { "so it was kept" } else { "so it was dropped" };
     report.method.push(format!(
-        "Quantization-aware training on {tokens} tokens took {seconds:.0} s. It took the held-out KL from {} to {}, {outcome}.",
+        "Quantization-aware training read {tokens} tokens of a text of {distinct}, and took {seconds:.0} s. It took the held-out KL from {} to {}, {outcome}.",
         number(*before, 3),
         number(*after, 3)
     ));
@@ -134,9 +138,12 @@ impl Job<'_> {
             Goal::Within(_) => "within the size of a Q4_K_M".into(),
         };
         let slow = matrices(graph).filter(|weight| weight.format.is_decoded_for_products()).count();
-        notes.extend((slow > 0).then(|| {
-            format!("{slow} matrices have types that are several times slower to run; --min-speed rules those out.")
-        }));
+        let remedy = request.budget().map_or("", |_| "; a high enough --min-speed rules those out");
+        notes.extend(
+            (slow > 0).then(|| format!("{slow} matrices have types that are several times slower to run{remedy}.")),
+        );
+        let is_float = matrices(graph).all(|weight| weight.format.is_float());
+        notes.extend(is_float.then(|| "The limits leave room for floats, so nothing is quantized. For a smaller and faster file, give --max-size, or --max-kl alone.".into()));
         let output = FileRecord { name: FileRecord::name_of(&request.output), ..FileRecord::of(&attempt.path)? };
         let title = format!("{} {goal}, by {}", source.name, request.method.name().to_uppercase());
         let mut report = attempt.measured.report(
@@ -148,7 +155,9 @@ impl Job<'_> {
         );
         report.method.push(describe_types(graph));
         planned.map(|planned| add_budget(&mut report, attempt, ground, planned)).transpose()?;
-        attempt.training.iter().for_each(|own| add_training(&mut report, own, request.amounts().training));
+        let tokens =
+            [request.amounts().training, ground.texts.training.as_ref().unwrap_or(&ground.texts.calibration).tokens()];
+        attempt.training.iter().for_each(|own| add_training(&mut report, own, tokens));
         if let Some((Change { figure: (name, [before, after]), rows, .. }, gate)) = change.zip(request.task.as_ref()) {
             let label = format!("{name} on {rows} rows of {}", gate.task.name);
             report.metrics.insert(format!("task_{name}"), metric(&label, Unit::Share, Some(before), after));

@@ -111,6 +111,12 @@ pub fn prune(original: &Checkpoint, pruning: &Pruning, resources: Resources<'_>)
     for weight in original.graph.weights.iter().filter(|weight| !weight.format.is_float()) {
         source.convert(&weight.name, Format::F16);
     }
+    // A folder is loaded in one format, so sums with an adapter are put in that.
+    if let Some(own) = Some(source.graph.weights[0].format).filter(|_| original.has_adapters()) {
+        let matrices =
+            Vec::from_iter(source.graph.weights.iter().filter(|weight| weight.shape.is_multiplied()).cloned());
+        matrices.iter().for_each(|weight| source.convert(&weight.name, own));
+    }
     let output = Output::folder(&pruning.output, &inputs::paths_of(&source, pruning.text.paths()), pruning.overwrites)?;
     let is_fitted = pruning.changes_shape() || !pruning.by_magnitude;
     let calibration = if is_fitted { pruning.text.calibration_tokens.unwrap_or(CALIBRATION_TOKENS) } else { 0 };

@@ -118,7 +118,11 @@ pub(super) fn products(format: Format) -> Case {
     let x = maker.embed(Format::F32, width, Space::Tokens);
     // No value is near the middle of two int8 levels, where a last bit would decide its rounding.
     let level = |at: usize| {
-        if at % width % 32 == 0 { 127.0 } else { f32::from(maker.rng.i8(-126..127)) + 0.8 * maker.rng.f32() - 0.4 }
+        if (at % width).is_multiple_of(32) {
+            127.0
+        } else {
+            f32::from(maker.rng.i8(-126..127)) + 0.8 * maker.rng.f32() - 0.4
+        }
     };
     let table: Vec<_> = (0..VOCABULARY * width).map(level).map(|level| level / 3000.0).collect();
     maker.stored[0] = Format::F32.encode(&table).expect("floats have an encoder");

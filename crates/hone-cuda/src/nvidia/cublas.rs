@@ -52,7 +52,10 @@ pub(crate) fn version(driver: Version) -> Result<Version, Fault> {
     };
     match Version(number / 10_000, number % 10_000 / 100) {
         version if (12..=driver.0).contains(&version.0) => Ok(version),
-        version => Err(Fault::new(format!("cuBLASLt {version} does not fit a driver for CUDA {driver}"), remedy)),
+        version => Err(Fault::new(
+            format!("cuBLASLt {version} does not fit a driver for CUDA {driver}"),
+            format!("take it off the library path, and {remedy}"),
+        )),
     }
 }
 

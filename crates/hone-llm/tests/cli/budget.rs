@@ -105,6 +105,29 @@ fn a_task_gates_the_result_and_a_miss_stays_a_miss() {
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert!(output.status.code() == Some(3) && report["notes"].to_string().contains("NOT MET: accuracy>1"));
     }
+    assert_eq!(scratch.json(&job), report, "the miss replaced a good file");
     scratch.assert_refused(&format!("{job} --require bleu>1"), 2, "bleu is not among");
     scratch.assert_refused(&format!("{JOB} --task piqa"), 2, "--task-data");
+}
+
+#[test]
+fn files_that_the_user_named_or_edited_are_kept() {
+    let scratch = Scratch::new();
+    let plain = "optimize model --calibration text.txt --calibration-tokens 1024";
+    scratch.json(&format!("{plain} --max-kl 5 -o model-iq4_nl.gguf"));
+    let own = scratch.read("model-iq4_nl.gguf");
+    for name in ["model-optimized.gguf.Modelfile", "copy.gguf.Modelfile"] {
+        std::fs::write(scratch.path(name), "mine").unwrap();
+    }
+    scratch.json(plain);
+    assert!(scratch.read("model-iq4_nl.gguf") == own && scratch.read("model-optimized.gguf") != own);
+    assert_eq!(scratch.read("model-optimized.gguf.Modelfile.old"), b"mine");
+    scratch.assert_refused("export model --held-out text.txt -o copy.gguf", 1, "copy.gguf.Modelfile");
+}
+
+#[test]
+fn a_limit_that_needs_no_rounding_says_so_and_trains_nothing() {
+    let report = Scratch::new().json(&format!("{} --max-size 1GB", JOB.replace("quick", "max")));
+    assert!(report["notes"].to_string().contains("nothing is quantized"), "{}", report["notes"]);
+    assert!(report["metrics"]["qat_kl_divergence"].is_null() && !report["method"].to_string().contains("larger"));
 }

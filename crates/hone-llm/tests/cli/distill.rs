@@ -58,3 +58,14 @@ fn tuning_for_a_type_stores_the_weights_that_it_validated() {
     assert!(scratch.run("inspect out/model.gguf").0.contains("Q4_0"));
     scratch.assert_refused(&format!("tune sft model {job} --qat iq2_xs -o new"), 2, "choose from");
 }
+
+#[test]
+fn a_student_of_a_reranker_reads_both_texts() {
+    let scratch = Scratch::with(&TinyModel::named("bert_pairs"));
+    let learnt = |second: &str| {
+        scratch.write_rows("rows.jsonl", (0..20).map(|at| json!({"text": prose(3, at), "text_pair": second})));
+        scratch.run("distill model --layers 1 --data rows.jsonl --steps 2 --overwrite -o student");
+        scratch.read("student/model.safetensors")
+    };
+    assert!(learnt("the cat") != learnt("a dog"));
+}

@@ -13,17 +13,26 @@ use crate::models::Served;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+fn require_device(call: &Caller) -> Result<()> {
+    match call.app.models.is_device_lost() {
+        true => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the GPU has failed; restart the server")),
+        false => Ok(()),
+    }
+}
+
 /// It answers once the models are loaded.
 pub(crate) async fn health(call: Caller) -> Result<Json<Value>> {
     call.app.reaches(Phase::Serving).await;
     ready(call).await.map(|_| Json(json!({"status": "ok"})))
 }
 
-pub(crate) async fn live() -> Json<Value> {
-    Json(json!({"object": "health.response", "message": "Service is live.", "live": true}))
+pub(crate) async fn live(call: Caller) -> Result<Json<Value>> {
+    require_device(&call)?;
+    Ok(Json(json!({"object": "health.response", "message": "Service is live.", "live": true})))
 }
 
 pub(crate) async fn ready(call: Caller) -> Result<Json<Value>> {
+    require_device(&call)?;
     match call.app.is_ready() {
         true => Ok(Json(json!({"object": "health.response", "message": "Service is ready.", "ready": true}))),
         false => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is loading its models, or stopping")),

@@ -176,6 +176,10 @@ impl Registry {
         self.sources.device.describe()
     }
 
+    pub(crate) fn is_device_lost(&self) -> bool {
+        self.sources.device.is_lost()
+    }
+
     pub(crate) fn vitals(&self) -> Option<hone_graph::Vitals> {
         self.sources.device.vitals()
     }

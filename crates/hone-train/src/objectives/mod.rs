@@ -124,7 +124,8 @@ fn of_teacher<'a>(
     if teacher.task == Task::ClassifyText {
         return Ok(Box::new(soft_labels::SoftLabels::read(teacher, student, settings, resources)?));
     }
-    [teacher, student].into_iter().try_for_each(|model| model.require_decoder("distilling"))?;
+    teacher.require_decoder("distilling")?;
+    student.require_decoder("a decoder's teaching")?;
     if !matches!(settings.method, Method::Distill { label_field: None, temperature: None }) {
         return Err(Error::Usage("--label-field and --temperature are for a teacher that classifies texts".into()));
     }

@@ -17,6 +17,8 @@ use crate::report::metric;
 use crate::{Error, Method, Outputs, Reading, Resources, Result, Sequence, Settings, losses};
 
 const USUAL_TEMPERATURE: f32 = 3.0;
+/// The second text, for a model that reads pairs.
+const PAIR_FIELD: &str = "text_pair";
 const TIMED_TEXTS: usize = 512;
 const TIMED_ROUNDS: usize = 3;
 
@@ -60,10 +62,15 @@ impl<'a> SoftLabels<'a> {
         let readers = [TextReader::of(teacher), TextReader::of(&student.clone().into_classifier(names, scoring, 0)?)];
         let chat = Chat::new(student, &settings.data, readers[0].most_tokens.min(readers[1].most_tokens))?;
         let mut options = chat.read_options(PlainText::Lines);
-        options.wanted.extend(LABEL_FIELDS.map(String::from).into_iter().chain(label_field.clone()));
+        options
+            .wanted
+            .extend(LABEL_FIELDS.map(String::from).into_iter().chain(label_field.clone()).chain([PAIR_FIELD.into()]));
         let split = Split::read(settings, &options, chat.max_length, |row| {
             let text = text_of(&chat, row, settings.data.text_field.as_deref().unwrap_or("text"))?;
-            let texts = [readers[0].tokenize(&text, None, false)?, readers[1].tokenize(&text, None, false)?];
+            let pair =
+                row.get(PAIR_FIELD).filter(|pair| !pair.is_null()).map(|_| row.text_for(PAIR_FIELD, "")).transpose()?;
+            let tokenize = |reader: &TextReader| reader.tokenize(&text, pair.as_deref(), false);
+            let texts = [tokenize(&readers[0])?, tokenize(&readers[1])?];
             chat.fitting(texts[1].clone().into())?;
             let numbers =
                 labels_of(row, label_field.as_deref(), scoring == Scoring::Sigmoid).and_then(|(labels, _)| {

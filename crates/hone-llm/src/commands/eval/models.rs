@@ -110,11 +110,13 @@ impl Workplace {
             .collect::<Vec<_>>()
             .join("-");
         let paths = results.paths(Some(usual), inputs)?.expect("it has a usual name");
+        let device = local.device.start_for(|| subjects.iter().map(Subject::weight_bytes).sum())?.device;
         Ok(Self {
             work: WorkFolder::open(&paths[0].with_extension(""), JOB)?,
             paths,
-            device: local.device.start_for(|| subjects.iter().map(Subject::weight_bytes).sum())?.device,
-            engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() },
+            engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() }
+                .chunked(None, &*device),
+            device,
             concurrency: remote.concurrency,
             bars: Bars::default(),
         })

@@ -61,7 +61,7 @@ pub struct TaskArgs {
     /// The task's questions [default: the file that it names]
     #[arg(long, value_name = "FILE", requires = "task")]
     task_data: Option<PathBuf>,
-    /// What must hold instead, such as 'accuracy>=0.6' or 'change:accuracy>=-0.02'; may be given several times
+    /// What must hold beside its pass marks, such as 'accuracy>=0.6' or 'change:accuracy>=-0.02'; may be given several times
     #[arg(long, value_name = "GATE", requires = "task")]
     require: Vec<Gate>,
 }

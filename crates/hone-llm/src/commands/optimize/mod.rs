@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use hone_compress::{Effort, Goal, Method, Request, optimize_for};
 use hone_graph::Format;
-use hone_report::Report;
+use hone_report::{FileRecord, Report};
 use hone_server::{ModelArgument, Server};
 
 use self::limits::{LimitArgs, TaskArgs};
 use super::serve::{DEFAULT_PORT, serve, sources};
 use crate::calibrating::TextArgs;
-use crate::computing::DeviceArgs;
+use crate::computing::{DeviceArgs, bytes_for};
 use crate::options::{AdapterArg, ModelArg, Usage, format_among, within};
 use crate::results::{Unmet, print_report};
 use crate::terminal::say;
@@ -125,8 +125,10 @@ fn usual_output(name: &str, goal: &Goal, method: Method) -> PathBuf {
 /// Scripts that give no type, limit, effort or output look for the result under the name of an IQ4_NL file, and ask the
 /// server for that. Gives the path to serve.
 fn link_for_scripts(output: &Path, name: &Path) -> Result<PathBuf> {
-    let is_link =
-        Report::read_beside(name).is_ok_and(|old| old.provenance.settings.get("type").is_some_and(|own| own.is_null()));
+    let is_link = Report::read_beside(name).is_ok_and(|old| {
+        let made = &old.provenance.output;
+        made.name == FileRecord::name_of(output) && FileRecord::of(name).is_ok_and(|own| own.sha256 == made.sha256)
+    });
     if is_link || !name.exists() {
         for (from, to) in [(output.to_owned(), name.to_owned())]
             .into_iter()
@@ -150,13 +152,16 @@ pub fn run(args: Args) -> Result {
         // A clash should show now, but holding the port for minutes would leave early clients hanging.
         Server::bind(port)?;
     }
-    let computer = args.device.start(&args.model.model)?;
+    // Calibration holds one block at a time, and the largest whole model is an 8-bit copy.
+    let computer = args.device.start_for(|| bytes_for(&args.model.model, false) / 2)?;
     let source = args.adapter.open(&args.model.model)?;
     request.output =
         args.output.clone().unwrap_or_else(|| usual_output(&source.short_name(), &request.goal, request.method));
     let outcome = optimize_for(&source, &request, computer.resources())?;
+    request.output.clone_from(&outcome.path);
     let mut served = request.output.clone();
     if args.output.is_none()
+        && outcome.unmet().is_none()
         && args.effort.is_none()
         && matches!(&request.goal, Goal::Within(budget) if !budget.has_limit())
     {

@@ -48,7 +48,7 @@ pub struct Args {
     /// What language models are to do
     #[arg(long, value_enum, default_value = "auto")]
     task: Task,
-    /// The most prompt tokens in a step that other streams wait for; fewer makes streams smoother and prompts slower [default: 64]
+    /// The most prompt tokens in a step that other streams wait for; fewer makes streams smoother and prompts slower [default: 64, or 512 on a GPU]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     prefill_chunk: Option<u16>,
     /// How the log on stderr is written
@@ -95,9 +95,8 @@ impl Args {
             true => Ok(given.clone()),
             false => hone_io::read_text(Path::new(given), MAX_TEMPLATE_BYTES),
         };
-        let chunk = self.prefill_chunk.map_or(Limits::PROMPT_TOKENS_BESIDE_STREAMS, usize::from);
         Ok(TextSettings {
-            engine: EngineOptions { prompt_tokens_beside_streams: chunk, ..self.engine.options() },
+            engine: self.engine.options(),
             is_int8: self.engine.precision.int8,
             embeds: self.task == Task::Embed,
             chat_template: self.chat_template.as_ref().map(read).transpose()?,
@@ -107,9 +106,10 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result {
-    let (arguments, settings) = (args.arguments()?, args.settings()?);
+    let (arguments, mut settings) = (args.arguments()?, args.settings()?);
     let models = arguments.iter().map(|own| &own.model).chain(&settings.draft);
     let computer = args.device.start_for(|| models.map(|model| bytes_for(model, false)).sum())?;
+    settings.engine = settings.engine.chunked(args.prefill_chunk.map(usize::from), &*computer.device);
     let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
     let for_generating =
         own.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name).or(args.engine.option_for_generating());
@@ -124,7 +124,8 @@ pub fn run(args: Args) -> Result {
 
 pub fn sources(arguments: Vec<ModelArgument>, Computer { device, host, bars }: Computer) -> Sources {
     let (threads, progress) = (host.kernels().pool().threads(), Arc::new(bars));
-    Sources { arguments, repository: None, first: None, settings: TextSettings::default(), device, threads, progress }
+    let settings = TextSettings { engine: EngineOptions::default().chunked(None, &*device), ..TextSettings::default() };
+    Sources { arguments, repository: None, first: None, settings, device, threads, progress }
 }
 
 /// `for_generating` is an option that was given and that only a model which generates has a use for.

@@ -156,7 +156,7 @@ struct MemoryArgs {
     /// Pass each example alone
     #[arg(long, conflicts_with = "micro_batch")]
     no_packing: bool,
-    /// What a pass may keep for its backward pass; blocks beyond it are run again [default: 1GiB, or a quarter of a GPU's free memory]
+    /// What a pass may keep for its backward pass; blocks beyond it are run again [default: 1GiB, or half of what the weights leave of a GPU's memory]
     #[arg(long, value_name = "SIZE", value_parser = hone_io::parse_bytes)]
     activation_memory: Option<u64>,
     /// Keep only each block's input, and run every block again

@@ -81,11 +81,11 @@ fn check_repository(name: &str) -> Result<()> {
 #[tonic::async_trait]
 impl GrpcInferenceService for Service {
     async fn server_live(&self, _: Request<Nothing>) -> Answer<Verdict> {
-        self.answer(Ok(Verdict { holds: true }))
+        self.answer(Ok(Verdict { holds: !self.0.app.models.is_device_lost() }))
     }
 
     async fn server_ready(&self, _: Request<Nothing>) -> Answer<Verdict> {
-        self.answer(Ok(Verdict { holds: self.0.app.is_ready() }))
+        self.answer(Ok(Verdict { holds: self.0.app.is_ready() && !self.0.app.models.is_device_lost() }))
     }
 
     async fn server_metadata(&self, _: Request<Nothing>) -> Answer<proto::ServerMetadata> {
