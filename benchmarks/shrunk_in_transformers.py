@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Prune, distill and export a model, and hold what `transformers` makes of each result against hone's own figure.
+"""Prune, distill and export a model, and hold what `transformers` makes of each result against hone's own figures.
 
-Needs torch, transformers, accelerate and compressed-tensors. The figure is the perplexity of the windows that hone
-measured on, so it covers the rounding of activations too.
+Needs torch, transformers, accelerate and compressed-tensors. The logits of one window are compared with activations in
+float, as `hone serve` has them. The perplexity of the windows that hone measured on covers their rounding too.
 """
 
 import argparse
@@ -12,15 +12,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from compressed_tensors.quantization import disable_quantization
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS = 4
 TOLERANCE = 0.01
+LOGIT_TOLERANCE = 2e-3
 
 
-def perplexity(folder: Path, text: str) -> float:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def logit_error(model: Any, folder: Path, tokens: list[int]) -> float:
+    """The largest difference. `folder` has the same weights in f32, so that hone rounds no activation either."""
+    model.apply(disable_quantization)
+    with torch.no_grad():
+        theirs = model(torch.tensor([tokens])).logits.flatten()
+    command = ["cargo", "run", "-q", "--release", "--example", "logits", str(folder.resolve()), "f32"]
+    ours = subprocess.check_output(command, input=json.dumps([tokens]).encode(), cwd=Path(__file__).parent)
+    return float((torch.frombuffer(bytearray(ours), dtype=torch.float32) - theirs).abs().max())
+
+
+def perplexity(model: Any, tokenizer: Any, text: str) -> float:
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     leading, length, surprises = tokenizer("")["input_ids"], len(tokens) // WINDOWS, []
     for start in range(0, WINDOWS * length, length):
@@ -54,12 +64,17 @@ def main() -> None:
     hone("healed", "distill", args.model, *healing)
     found["healed"] = hone("copy", "export", args.work / "healed", "--held-out", held_out)
     found |= {name: hone(name, "export", args.model, "--scheme", name, *fitted) for name in ["w4a16", "w8a8", "fp8"]}
-    errors = []
+    failures = 0
     for name, metrics in found.items():
-        ours, theirs = metrics["perplexity"]["after"], perplexity(args.work / name, text)
-        print(f"{name}: perplexity {ours:.4f} in hone, {theirs:.4f} there; KL {metrics['kl_divergence']['after']:.4f}")
-        errors.append(abs(ours / theirs - 1))
-    raise SystemExit(max(errors) > TOLERANCE)
+        model = AutoModelForCausalLM.from_pretrained(args.work / name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(args.work / name)
+        ours, theirs = metrics["perplexity"]["after"], perplexity(model, tokenizer, text)
+        hone("f32", "export", args.work / name, "--dtype", "f32", "--held-out", held_out)
+        error = logit_error(model, args.work / "f32", tokenizer(text)["input_ids"][:128])
+        print(f"{name}: perplexity {ours:.4f} in hone, {theirs:.4f} there; logits within {error:.1e}", end="; ")
+        print(f"KL {metrics['kl_divergence']['after']:.4f}", flush=True)
+        failures += abs(ours / theirs - 1) > TOLERANCE or error > LOGIT_TOLERANCE
+    raise SystemExit(failures > 0)
 
 
 if __name__ == "__main__":

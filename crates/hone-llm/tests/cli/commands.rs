@@ -101,7 +101,7 @@ fn bad_models_prompts_and_options_are_refused() {
     scratch.assert_refused(&format!("chat model {}", prose(900, 1).replace(' ', "_")), 1, "the context holds 640");
     scratch.assert_refused("chat model hello --top-p 2", 2, "top_p");
     scratch.assert_refused("chat model hello --threads 0", 2, "--threads");
-    scratch.assert_refused("chat model hello --device cuda", 2, "cuda");
+    scratch.assert_refused("chat model hello --device tpu", 2, "cuda:N");
 }
 
 #[test]

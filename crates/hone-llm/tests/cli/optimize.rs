@@ -56,6 +56,8 @@ fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     let first = scratch.read(name);
     let (text, log) = scratch.run("optimize model --calibration-tokens 3000 --threads 1");
     assert!(log.contains("up to date") && text.contains("KL divergence") && text.contains("on 3000 tokens"));
+    // Writing in place would change the link too.
+    std::fs::remove_file(scratch.path(name)).unwrap();
     scratch.write(name, &first[1..]);
     assert!(!scratch.run("optimize model --calibration-tokens 3000 --threads 3").1.contains("up to date"));
     assert!(scratch.read(name) == first, "the thread count changed the file");
