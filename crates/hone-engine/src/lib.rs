@@ -39,6 +39,15 @@ pub use scheduler::Scheduler;
 pub use scorer::{Scored, Scorer};
 pub use speculation::{DraftModel, Speculation};
 
+/// What a long job computes with, and reports to.
+#[derive(Clone, Copy)]
+pub struct Resources<'a> {
+    pub device: &'a std::sync::Arc<dyn hone_graph::Device>,
+    /// For the work that stays on the host whatever the device.
+    pub host: &'a hone_kernels::Kernels,
+    pub progress: &'a dyn hone_io::Progress,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

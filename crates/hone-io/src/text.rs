@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
@@ -59,25 +60,41 @@ pub(crate) struct Decoded<R> {
     is_at_start: bool,
     follows_return: bool,
     has_ended: bool,
+    /// Whether stray bytes spoil only their own row, even where they would put the encoding in doubt.
+    is_lenient: bool,
 }
 
 impl<R: Read> Decoded<R> {
     pub(crate) fn new(source: R) -> Self {
         let (decoder, text, consumed, follows_return, has_ended) = Default::default();
-        Self { source, decoder, text, consumed, is_at_start: true, follows_return, has_ended }
+        Self { source, decoder, text, consumed, is_at_start: true, follows_return, has_ended, is_lenient: false }
+    }
+
+    pub(crate) fn lenient(self, is_lenient: bool) -> Self {
+        Self { is_lenient, ..self }
+    }
+
+    pub(crate) fn is_lenient(&self) -> bool {
+        self.is_lenient
+    }
+
+    fn decoder_for(&self, bytes: &[u8]) -> Result<Decoder, String> {
+        let guess = guess_encoding(bytes).or_else(|problem| if self.is_lenient { Ok(UTF_8) } else { Err(problem) });
+        guess.map(Encoding::new_decoder_without_bom_handling)
     }
 
     fn next_chunk(&mut self) -> io::Result<()> {
         let (mut chunk, refuse) = (Vec::new(), |problem: String| io::Error::new(io::ErrorKind::InvalidData, problem));
         self.has_ended = (self.source.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? as u64) < CHUNK_BYTES;
-        let mut body = &chunk[..];
-        if std::mem::take(&mut self.is_at_start)
-            && let Some((encoding, mark)) = Encoding::for_bom(body).or_else(|| Some((bare_utf16(body)?, 0)))
+        let (mut body, is_at_start) = (&chunk[..], std::mem::take(&mut self.is_at_start));
+        if is_at_start && let Some((encoding, mark)) = Encoding::for_bom(body).or_else(|| Some((bare_utf16(body)?, 0)))
         {
             (self.decoder, body) = (Some(encoding.new_decoder_without_bom_handling()), &body[mark..]);
         }
         let is_wide = self.decoder.as_ref().is_some_and(|decoder| !decoder.encoding().is_ascii_compatible());
-        if !is_wide && body.contains(&0) {
+        let has_nul = !is_wide && body.contains(&0);
+        let is_binary = || body.split(|&byte| byte == b'\n').take(3).all(|line| line.contains(&0) || line.is_empty());
+        if has_nul && (!self.is_lenient || (is_at_start && is_binary())) {
             return Err(refuse(BINARY.into()));
         }
         // A character that the chunk's end cuts is no fault.
@@ -87,22 +104,28 @@ impl<R: Read> Decoded<R> {
         };
         match self.decoder.as_ref().map(Decoder::encoding) {
             None if !whole.is_ascii() || whole.is_empty() => {
-                self.decoder = Some(guess_encoding(whole).map_err(refuse)?.new_decoder_without_bom_handling());
+                self.decoder = Some(self.decoder_for(whole).map_err(refuse)?);
             }
             // The few bytes beyond `whole` cannot decide alone.
             None if !body.is_ascii() => {
                 self.has_ended = (self.source.by_ref().take(4096).read_to_end(&mut chunk)?) < 4096;
                 body = &chunk;
-                self.decoder = Some(guess_encoding(body).map_err(refuse)?.new_decoder_without_bom_handling());
+                self.decoder = Some(self.decoder_for(body).map_err(refuse)?);
             }
             Some(known) if known == WINDOWS_1252 && !whole.is_ascii() && str::from_utf8(whole).is_ok() => {
-                return Err(refuse("it mixes Windows-1252 and UTF-8; save the file as UTF-8".into()));
+                if !self.is_lenient {
+                    return Err(refuse("it mixes Windows-1252 and UTF-8; save the file as UTF-8".into()));
+                }
+                self.decoder = Some(UTF_8.new_decoder_without_bom_handling());
             }
             _ => {}
         }
         self.decode(body);
         if is_wide && self.text.contains(&0) {
             return Err(refuse(BINARY.into()));
+        }
+        if has_nul {
+            self.text.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = FAULT);
         }
         self.end_lines();
         Ok(())
@@ -188,4 +211,15 @@ fn guess_encoding(bytes: &[u8]) -> Result<&'static Encoding, String> {
     }
     tracing::warn!("a text is not UTF-8, and is read as Windows-1252");
     Ok(WINDOWS_1252)
+}
+
+/// Pieces of about `bytes`, each but the first starting with the blank before a word, where there is one nearby.
+pub fn cut_at_words(text: &str, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    let next = move |start: usize| {
+        let end = text.ceil_char_boundary(start + bytes);
+        let is_gap = |pair: &[u8]| !pair[0].is_ascii_whitespace() && pair[1] == b' ';
+        let gap = text.as_bytes()[end.max(1) - 1..].windows(2).take(bytes / 4).position(is_gap);
+        (start < text.len()).then(|| start..gap.map_or(end, |gap| end + gap))
+    };
+    std::iter::successors(next(0), move |last| next(last.end))
 }

@@ -199,3 +199,25 @@ fn numbers_and_labels_read_as_people_write_them() {
     assert_eq!(fields.map(|name| cells.number(name).ok()), [Some(0.25), Some(0.25), None]);
     assert_eq!(["d", "e"].map(|name| cells.label(name).unwrap()), ["true", "2"]);
 }
+
+#[test]
+fn each_line_of_json_is_one_record_however_it_is_spoilt() {
+    let (mut rng, folder) = (fastrand::Rng::with_seed(5), tempfile::tempdir().unwrap());
+    let (path, good) = (folder.path().join("a.jsonl"), r#"{"text": "a \"b\" é", "n": [1.0, {"m": 1e2}]}"#.to_owned());
+    for _ in 0..300 {
+        let mut lines = vec![good.clone(); 8];
+        for _ in 0..3 {
+            let at = good.floor_char_boundary(rng.usize(1..good.len()));
+            lines[rng.usize(..8)] = format!("{}{}", &good[..at], ["", "\"", "[", "}}", "\0", "\\"][rng.usize(..6)]);
+        }
+        std::fs::write(&path, lines.join("\n")).unwrap();
+        let options = ReadOptions { wanted: vec!["text".into()], plain: PlainText::Lines, skips_bad_rows: false };
+        let mut records = Records::open(std::slice::from_ref(&path), options).unwrap();
+        let read = std::iter::from_fn(|| records.next_unparsed().unwrap());
+        let texts = read.map(|row| row.parse().map_or_else(|spoilt| spoilt.text.unwrap(), Record::into_json));
+        assert_eq!(
+            Vec::from_iter(texts.map(|own| own.trim().to_owned())),
+            Vec::from_iter(lines.iter().map(|own| own.trim().replace('\0', "\u{fffd}")))
+        );
+    }
+}

@@ -1,9 +1,8 @@
 //! Where a command computes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hone_cpu::Cpu;
 use hone_cuda::{Cuda, Element, Fault, Options};
 use hone_graph::Device;
@@ -12,7 +11,7 @@ use hone_models::{Checkpoint, Hub};
 use hone_train::Resources;
 
 use crate::Result;
-use crate::options::Usage;
+use crate::options::{Usage, one_of};
 use crate::terminal::{Bars, say};
 
 /// A weight that is trained has its value in f32, a gradient and two moments.
@@ -34,11 +33,6 @@ fn parse_device(text: &str) -> std::result::Result<DeviceName, &'static str> {
     }
 }
 
-fn parse_math() -> impl TypedValueParser<Value = Element> {
-    PossibleValuesParser::new(Element::ALL.map(Element::name))
-        .map(|name| Element::ALL.into_iter().find(|own| own.name() == name).expect("it is among the possible values"))
-}
-
 #[derive(clap::Args)]
 pub struct DeviceArgs {
     /// Threads to compute with [default: one for each core]
@@ -48,7 +42,7 @@ pub struct DeviceArgs {
     #[arg(long, default_value = "auto", value_parser = parse_device)]
     device: DeviceName,
     /// What a GPU rounds the factors of large products to [default: each weight's own type, or bf16]
-    #[arg(long, value_name = "TYPE", value_parser = parse_math())]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(&Element::ALL.map(|own| (own.name(), own))))]
     gpu_math: Option<Element>,
 }
 
@@ -70,6 +64,17 @@ impl DeviceArgs {
     /// For running a model, or training an adapter on it.
     pub fn start(&self, model: &Path) -> Result<Computer> {
         self.start_for(|| bytes_for(model, false))
+    }
+
+    /// For a job that may run no model at all, and then stays on the host.
+    pub fn start_for_any(&self, models: &[&PathBuf]) -> Result<Computer> {
+        if !models.is_empty() {
+            return self.start_for(|| models.iter().map(|model| bytes_for(model, false)).sum());
+        }
+        match (Self { threads: None, ..*self }).given() {
+            Some(option) => Err(Usage(format!("{option} does nothing here, since no model is run")).into()),
+            None => Self { device: DeviceName::Cpu, ..*self }.start_for(|| 0),
+        }
     }
 
     /// `bytes` gives what the weights will take. It is called only if a GPU may be chosen.

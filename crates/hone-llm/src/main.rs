@@ -30,6 +30,12 @@ enum Command {
     Optimize(Box<commands::optimize::Args>),
     /// Serve models over OpenAI's and Triton's protocols, with metrics and a web page
     Serve(Box<commands::serve::Args>),
+    /// Profile, curate, redact, split and convert rows of data
+    #[command(subcommand)]
+    Data(Box<commands::data::Command>),
+    /// Fit a tokenizer to a corpus, or add terms to a model's
+    #[command(subcommand)]
+    Tokenizer(Box<commands::tokenizer::Command>),
     /// Fine-tune a model on your data, and measure what that changed
     #[command(subcommand)]
     Tune(Box<commands::tune::Command>),
@@ -80,6 +86,8 @@ fn main() -> ExitCode {
         Command::Distill(args) => commands::tune::distill::run(*args),
         Command::Export(args) => commands::export::run(*args),
         Command::Serve(args) => commands::serve::run(*args),
+        Command::Data(command) => commands::data::run(*command),
+        Command::Tokenizer(command) => commands::tokenizer::run(*command),
         Command::Tune(command) => commands::tune::run(*command),
         Command::Merge(args) => commands::merge::run(args),
         Command::Chat(args) => commands::chat::run(*args),
@@ -104,6 +112,7 @@ fn main() -> ExitCode {
             terminal::say(format_args!("error: {error}"));
             let is_usage = error.is::<options::Usage>()
                 || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)))
+                || matches!(error.downcast_ref(), Some(hone_curate::Error::Usage(_)))
                 || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)))
                 || matches!(
                     error.downcast_ref(),

@@ -104,13 +104,8 @@ pub struct ResultArgs {
 #[derive(clap::Args)]
 pub struct CacheArgs {
     /// How keys and values are cached: f32 takes twice the memory of f16, and q8 about half [default: f16]
-    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = kv_types())]
+    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = one_of(&KvType::ALL.map(|own| (own.name(), own))))]
     kv_type: Option<KvType>,
-}
-
-fn kv_types() -> impl TypedValueParser<Value = KvType> {
-    let named = |name: String| KvType::ALL.into_iter().find(|kind| name.eq_ignore_ascii_case(kind.name()));
-    PossibleValuesParser::new(KvType::ALL.map(KvType::name)).map(move |name| named(name).expect("it is in the list"))
 }
 
 impl CacheArgs {
@@ -121,6 +116,14 @@ impl CacheArgs {
     pub fn load_options(&self) -> LoadOptions {
         LoadOptions { kv_type: self.kv_type.unwrap_or_default(), ..LoadOptions::default() }
     }
+}
+
+/// The value that stands beside a name.
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: &[(&'static str, T)],
+) -> impl TypedValueParser<Value = T> + use<T> {
+    let (names, choices) = (PossibleValuesParser::new(choices.iter().map(|own| own.0)), choices.to_vec());
+    names.map(move |name| choices.iter().find(|own| name.eq_ignore_ascii_case(own.0)).expect("it is in the list").1)
 }
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {

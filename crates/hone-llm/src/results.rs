@@ -46,36 +46,39 @@ pub fn check_output(path: &Path, inputs: &[&Path]) -> Result {
     Ok(AtomicFile::create(path).map(drop)?)
 }
 
+/// The JSON and the page. Without an `output` they are named for `usual`, if there is one.
+pub fn report_paths(output: Option<PathBuf>, usual: Option<String>, inputs: &[&Path]) -> Result<Option<[PathBuf; 2]>> {
+    let plain = |name: String| name.replace(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter), "_");
+    let Some(name) = output.or(usual.map(|name| format!("{:.120}", plain(name)).into())) else {
+        return Ok(None);
+    };
+    let paths = match name.extension().and_then(|ending| ending.to_str()) {
+        _ if name.is_dir() => ["report.json", "report.html"].map(|file| name.join(file)),
+        Some("json" | "html") => ["json", "html"].map(|ending| name.with_extension(ending)),
+        _ => Report::paths(&name),
+    };
+    paths.iter().try_for_each(|path| check_output(path, inputs))?;
+    Ok(Some(paths))
+}
+
+/// Writes the JSON and the page, and prints `text`.
+pub fn deliver(paths: Option<&[PathBuf; 2]>, contents: [&str; 2], text: String) -> Result {
+    paths.into_iter().flatten().zip(contents).try_for_each(|(path, own)| write_atomically(path, own.as_bytes()))?;
+    // A reader that has seen enough must not turn a failed gate into a success.
+    match print(text) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => return Err(error.into()),
+        _ => paths.iter().for_each(|[json, page]| say(format_args!("Wrote {} and {}", json.display(), page.display()))),
+    }
+    Ok(())
+}
+
 impl ResultArgs {
-    /// The JSON and the page. Without `--output` they are named for `usual`, if there is one.
     pub fn paths(&self, usual: Option<String>, inputs: &[&Path]) -> Result<Option<[PathBuf; 2]>> {
-        let plain =
-            |name: String| name.replace(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter), "_");
-        let Some(name) = self.output.clone().or(usual.map(|name| format!("{:.120}", plain(name)).into())) else {
-            return Ok(None);
-        };
-        let paths = match name.extension().and_then(|ending| ending.to_str()) {
-            _ if name.is_dir() => ["report.json", "report.html"].map(|file| name.join(file)),
-            Some("json" | "html") => ["json", "html"].map(|ending| name.with_extension(ending)),
-            _ => Report::paths(&name),
-        };
-        paths.iter().try_for_each(|path| check_output(path, inputs))?;
-        Ok(Some(paths))
+        report_paths(self.output.clone(), usual, inputs)
     }
 
     pub fn deliver(&self, paths: Option<&[PathBuf; 2]>, json: &str, sheet: &Sheet) -> Result {
-        if let Some([json_path, page_path]) = paths {
-            write_atomically(json_path, json.as_bytes())?;
-            write_atomically(page_path, sheet.to_html().as_bytes())?;
-        }
-        // A reader that has seen enough must not turn a failed gate into a success.
-        match if self.json { print(json) } else { print(sheet.to_text()) } {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => return Err(error.into()),
-            _ => paths
-                .iter()
-                .for_each(|[json, page]| say(format_args!("Wrote {} and {}", json.display(), page.display()))),
-        }
-        Ok(())
+        deliver(paths, [json, &sheet.to_html()], if self.json { json.into() } else { sheet.to_text() })
     }
 }
 

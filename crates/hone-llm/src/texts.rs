@@ -91,10 +91,3 @@ impl TextArgs {
         Ok(Totals { tokens, truncated, seconds: started.elapsed().as_secs_f64() })
     }
 }
-
-/// The start of a text, on one line.
-pub fn preview(text: &str) -> String {
-    const MOST: usize = 60;
-    let mut characters = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
-    characters.by_ref().take(MOST).collect::<String>() + if characters.next().is_some() { "…" } else { "" }
-}

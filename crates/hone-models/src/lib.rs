@@ -27,6 +27,7 @@ mod source;
 mod tensors;
 mod token_settings;
 mod tokenizer;
+mod vocabulary;
 
 pub use adapter::Adapter;
 pub use architecture::stays_float;
@@ -45,6 +46,7 @@ pub use reshape::HeadCounts;
 pub use reweigh::{head_of, with_formats, with_one_format};
 pub use tensors::Tensors;
 pub use tokenizer::{Marked, TextStream, Tokenizer};
+pub use vocabulary::NewTerms;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

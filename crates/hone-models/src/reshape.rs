@@ -52,7 +52,7 @@ fn with_inputs(tensor: Tensor, kept: &[usize]) -> Tensor {
 
 impl Checkpoint {
     /// Its settings and its text model's config, if it can be given another shape. `job` is the subject of a refusal.
-    fn shape_for(&self, job: &str) -> Result<(Settings, &Json)> {
+    pub(crate) fn shape_for(&self, job: &str) -> Result<(Settings, &Json)> {
         let settings = self.body.settings(&self.tensors)?;
         let kind = match &self.body.origin {
             None => "a GGUF file",
@@ -65,7 +65,7 @@ impl Checkpoint {
     }
 
     /// A null removes its key.
-    fn reconfigured(mut self, changes: &Json) -> Result<Self> {
+    pub(crate) fn reconfigured(mut self, changes: &Json) -> Result<Self> {
         let origin = self.body.origin.as_mut().expect("its shape can change");
         let part = origin.config.pointer_mut(if origin.mapped.is_multimodal { "/text_config" } else { "" });
         let fields = part.and_then(Json::as_object_mut).expect("it was read as a config");

@@ -5,7 +5,7 @@ use hone_io::bytes_text;
 use crate::text::METRIC_HEADINGS;
 use crate::{FileRecord, Metric, Page, Provenance, Report};
 
-fn add_provenance(page: &mut Page, provenance: &Provenance) {
+pub(crate) fn add_provenance(page: &mut Page, provenance: &Provenance) {
     let Provenance { hone_version, created, machine, parent_model, parent_revision, seed, seconds, .. } = provenance;
     let facts = [
         (
@@ -22,12 +22,11 @@ fn add_provenance(page: &mut Page, provenance: &Provenance) {
     let file =
         |role: &str, file: &FileRecord| [role.into(), file.name.clone(), bytes_text(file.bytes), file.sha256.clone()];
     let files = provenance.inputs.iter().map(|input| file("input", input)).chain([file("output", &provenance.output)]);
+    // A job on data may have no model and no output.
+    let (facts, files) =
+        (facts.into_iter().filter(|fact| !fact.1.is_empty()), files.filter(|file| !file[1].is_empty()));
     page.heading("Provenance");
-    page.table(
-        "facts",
-        ["setting", "value"],
-        facts.into_iter().map(|(key, value)| [key.into(), value]).chain(settings),
-    );
+    page.table("facts", ["setting", "value"], facts.map(|(key, value)| [key.into(), value]).chain(settings));
     page.table("files", ["", "file", "size", "SHA-256"], files);
 }
 

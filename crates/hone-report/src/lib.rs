@@ -1,6 +1,7 @@
 //! The report that every command which changes a model ends with: as JSON, as a page, and as terminal text.
 
 mod html;
+mod output;
 mod page;
 mod plot;
 mod sheet;
@@ -11,10 +12,11 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+pub use output::Output;
 pub use page::{Page, STYLE};
 pub use plot::{Plot, Range, Series};
 pub use sheet::Sheet;
-pub use text::{number, table};
+pub use text::{number, preview, table};
 
 /// Raised when a field changes its meaning or goes; new fields do not raise it.
 pub const FORMAT_VERSION: u32 = 1;
@@ -45,6 +47,10 @@ pub struct Metric {
     pub after: f64,
     /// Of `after`.
     pub standard_error: Option<f64>,
+}
+
+pub fn metric(label: &str, unit: Unit, before: Option<f64>, after: f64) -> Metric {
+    Metric { label: label.into(), unit, before, after, standard_error: None }
 }
 
 /// So that a count, such as bytes, can be read into an integer.

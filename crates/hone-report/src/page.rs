@@ -53,8 +53,12 @@ impl Page {
         self.0 += &(each_in("p", &[text]) + "\n");
     }
 
-    pub(crate) fn ranges(&mut self, ranges: &[Range]) {
-        self.0 += &crate::plot::ranges_to_html(ranges);
+    pub(crate) fn ranges(&mut self, ranges: &[Range], as_bars: bool) {
+        self.0 += &crate::plot::ranges_to_html(ranges, as_bars);
+    }
+
+    pub(crate) fn scatter(&mut self, plot: &Plot) {
+        self.0 += &plot.to_html(Scale::Linear, false);
     }
 
     /// An empty list is left out, with its heading.
@@ -66,12 +70,12 @@ impl Page {
     }
 
     pub fn plot(&mut self, plot: &Plot) {
-        self.0 += &plot.to_html(Scale::Linear);
+        self.0 += &plot.to_html(Scale::Linear, true);
     }
 
     /// Both axes are logarithmic, so every coordinate must be positive.
     pub fn logarithmic_plot(&mut self, plot: &Plot) {
-        self.0 += &plot.to_html(Scale::Logarithmic);
+        self.0 += &plot.to_html(Scale::Logarithmic, true);
     }
 
     pub fn finish(self) -> String {

@@ -1,4 +1,4 @@
-//! Line plots and intervals, drawn as inline SVG.
+//! Lines, scattered points, bars and intervals, drawn as inline SVG.
 
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +80,7 @@ impl Axis {
 }
 
 impl Plot {
-    pub(crate) fn to_html(&self, scale: Scale) -> String {
+    pub(crate) fn to_html(&self, scale: Scale, is_joined: bool) -> String {
         let points = || self.series.iter().flat_map(|series| &series.points);
         let (xs, ys) =
             (Axis::around(scale, points().map(|point| point.0)), Axis::around(scale, points().map(|point| point.1)));
@@ -103,8 +103,11 @@ impl Plot {
         for (index, series) in self.series.iter().enumerate() {
             let (class, name) = (format!("series-{}", index % 10), escape(&series.name));
             let line: Vec<_> = series.points.iter().map(|&(x, y)| format!("{:.1},{:.1}", x_of(x), y_of(y))).collect();
-            svg += &format!(r#"<g class="{class}"><polyline points="{}"/>"#, line.join(" "));
-            for &(x, y) in series.points.iter().filter(|_| series.points.len() <= MOST_MARKED_POINTS) {
+            svg += &format!(r#"<g class="{class}">"#);
+            if is_joined {
+                svg += &format!(r#"<polyline points="{}"/>"#, line.join(" "));
+            }
+            for &(x, y) in series.points.iter().filter(|_| !is_joined || series.points.len() <= MOST_MARKED_POINTS) {
                 let (cx, cy, x, y) = (x_of(x), y_of(y), (x * 100.0).round() / 100.0, crate::number(y, 3));
                 svg +=
                     &format!(r#"<circle cx="{cx:.1}" cy="{cy:.1}" r="3"><title>{name}: {y} at {x}</title></circle>"#);
@@ -119,8 +122,8 @@ impl Plot {
     }
 }
 
-/// A row for each, with a dot on a line.
-pub(crate) fn ranges_to_html(ranges: &[Range]) -> String {
+/// A row for each, with a dot on a line, or else with a bar from zero.
+pub(crate) fn ranges_to_html(ranges: &[Range], as_bars: bool) -> String {
     const NAMES: f64 = 220.0;
     let ends = ranges.iter().flat_map(|range| range.interval.into_iter().flatten().chain([range.value]));
     let (axis, bottom) = (Axis::around(Scale::Linear, ends), 24.0 * ranges.len() as f64 + 8.0);
@@ -136,9 +139,15 @@ pub(crate) fn ranges_to_html(ranges: &[Range]) -> String {
         // The ends of long names differ more often than their starts.
         let cut = name.char_indices().rev().nth(32).map_or(name.clone(), |(at, _)| format!("…{}", &name[at..]));
         svg += &format!(r#"<text x="{}" y="{y}" dy="4" text-anchor="end">{}</text>"#, NAMES - 12.0, escape(&cut));
-        svg += &format!(
-            r#"<g class="series-0"><polyline points="{low:.1},{y} {high:.1},{y}"/><circle cx="{x:.1}" cy="{y}" r="4"/></g>"#
-        );
+        let shape = match as_bars {
+            true => format!(
+                r#"<rect x="{NAMES}" y="{}" width="{:.1}" height="16"><title>{value}</title></rect>"#,
+                y - 8,
+                x - NAMES
+            ),
+            false => format!(r#"<polyline points="{low:.1},{y} {high:.1},{y}"/><circle cx="{x:.1}" cy="{y}" r="4"/>"#),
+        };
+        svg += &format!(r#"<g class="series-0">{shape}</g>"#);
     }
     format!("<svg viewBox=\"0 0 {WIDTH} {}\" role=\"img\" aria-label=\"The table above\">{svg}</svg>\n", bottom + 24.0)
 }

@@ -1,7 +1,7 @@
 //! A report that is laid out once, for both the terminal and a page.
 
 use crate::text::aligned;
-use crate::{Page, Plot, Range};
+use crate::{Page, Plot, Range, Report};
 
 enum Part {
     Heading(String),
@@ -10,7 +10,10 @@ enum Part {
     Table { class: &'static str, headings: Vec<String>, rows: Vec<Vec<String>> },
     List(String, Vec<String>),
     Plot(Plot),
+    Logarithmic(Plot),
+    Scatter(Plot),
     Ranges(Vec<Range>),
+    Bars(Vec<Range>),
 }
 
 pub struct Sheet {
@@ -71,6 +74,20 @@ impl Sheet {
         self.add(Part::Ranges(ranges));
     }
 
+    pub fn logarithmic_plot(&mut self, plot: Plot) {
+        self.add(Part::Logarithmic(plot));
+    }
+
+    /// Points that no line joins.
+    pub fn scatter(&mut self, plot: Plot) {
+        self.add(Part::Scatter(plot));
+    }
+
+    pub fn bars(&mut self, counts: impl IntoIterator<Item = (String, u64)>) {
+        let bar = |(name, count)| Range { name, value: count as f64, interval: None };
+        self.add(Part::Bars(counts.into_iter().map(bar).collect()));
+    }
+
     pub fn to_text(&self) -> String {
         let one_line = |cell: &String| cell.split_whitespace().collect::<Vec<_>>().join(" ");
         let mut text = format!("{}\n", self.title);
@@ -84,13 +101,27 @@ impl Sheet {
                     format!("\n{}", aligned(&Vec::from_iter(headings.iter().map(one_line)), text_columns, &rows))
                 }
                 Part::List(heading, items) if !items.is_empty() => format!("\n{heading}\n- {}\n", items.join("\n- ")),
-                Part::List(..) | Part::Plot(_) | Part::Ranges(_) => String::new(),
+                Part::List(..) | Part::Plot(_) | Part::Logarithmic(_) | Part::Scatter(_) => String::new(),
+                Part::Ranges(_) | Part::Bars(_) => String::new(),
             };
         }
         text
     }
 
     pub fn to_html(&self) -> String {
+        self.page().finish()
+    }
+
+    /// The page, ending with the notes, the method and the provenance of `report`.
+    pub fn to_html_with(&self, report: &Report) -> String {
+        let mut page = self.page();
+        page.list("Notes", &report.notes);
+        page.list("Method", &report.method);
+        crate::html::add_provenance(&mut page, &report.provenance);
+        page.finish()
+    }
+
+    fn page(&self) -> Page {
         let mut page = Page::new(&self.title);
         for (part, _) in &self.parts {
             match part {
@@ -100,9 +131,12 @@ impl Sheet {
                 Part::List(heading, items) => page.list(heading, items),
                 Part::TerminalLine(_) => {}
                 Part::Plot(plot) => page.plot(plot),
-                Part::Ranges(ranges) => page.ranges(ranges),
+                Part::Ranges(ranges) => page.ranges(ranges, false),
+                Part::Bars(bars) => page.ranges(bars, true),
+                Part::Logarithmic(plot) => page.logarithmic_plot(plot),
+                Part::Scatter(plot) => page.scatter(plot),
             }
         }
-        page.finish()
+        page
     }
 }

@@ -15,6 +15,13 @@ pub fn number(value: f64, digits: i32) -> String {
     format!("{value:.*}", (digits - 1 - magnitude).clamp(0, 9) as usize)
 }
 
+/// The start of a text, on one line.
+pub fn preview(text: &str) -> String {
+    const MOST: usize = 60;
+    let mut characters = text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    characters.by_ref().take(MOST).collect::<String>() + if characters.next().is_some() { "…" } else { "" }
+}
+
 /// Aligned columns: the first `text_columns` to the left, and the rest to the right.
 pub fn table<const N: usize>(headings: [&str; N], text_columns: usize, rows: &[[String; N]]) -> String {
     aligned(&headings.map(str::to_owned), text_columns, rows)

@@ -7,12 +7,11 @@ use std::time::Instant;
 use hone_graph::{Format, Part};
 use hone_io::{IoContext, WorkFolder, bytes_text};
 use hone_models::{Checkpoint, Task};
-use hone_report::{FileRecord, HONE_VERSION, Report};
+use hone_report::{FileRecord, HONE_VERSION, Output, Report};
 use serde_json::json;
 
 use crate::estimate::{self, Estimate, duration_text};
 use crate::objectives::{self, Objective, Pupil};
-use crate::output::{Output, QUANTIZED};
 use crate::recipe::{Recipe, Scope};
 use crate::rounding::{Rounding, Roundings};
 use crate::settings::{CLASSIFIER_BATCH, CLASSIFIER_EPOCHS};
@@ -146,9 +145,9 @@ fn run(
     let bytes = 36 * job.estimate.trained_values as u64
         + if scope.writes_adapter { 0 } else { 4 * job.estimate.all_values as u64 };
     let work = output.open_work(&job.identity, bytes)?;
-    let result = job
-        .run(recipes, &work, &output)
-        .and_then(|(mut report, draft)| output.publish(&draft, &mut report, settings.overwrites).map(|()| report));
+    let result = job.run(recipes, &work, &output).and_then(|(mut report, draft)| {
+        Ok(output.publish(&draft, &mut report, settings.overwrites).map(|()| report)?)
+    });
     match result {
         // Running again would only fail again.
         Ok(_) | Err(Error::NotFinite(_)) => work.discard(),
@@ -335,10 +334,10 @@ impl Job<'_> {
         }
         if self.settings.weights.qat.is_some() {
             std::fs::create_dir_all(draft).doing("create", draft)?;
-            model.write_gguf(&draft.join(QUANTIZED))?;
-            let modelfile = hone_io::with_suffix(&draft.join(QUANTIZED), ".Modelfile");
-            hone_io::write_atomically(&modelfile, model.modelfile(QUANTIZED).0.as_bytes())?;
-            return Ok(Some(Checkpoint::open_path(&draft.join(QUANTIZED))?));
+            model.write_gguf(&draft.join(Output::QUANTIZED))?;
+            let modelfile = hone_io::with_suffix(&draft.join(Output::QUANTIZED), ".Modelfile");
+            hone_io::write_atomically(&modelfile, model.modelfile(Output::QUANTIZED).0.as_bytes())?;
+            return Ok(Some(Checkpoint::open_path(&draft.join(Output::QUANTIZED))?));
         }
         model.merged(|_| if self.scope.as_bf16 { Format::Bf16 } else { Format::F32 })?.write_folder(draft)?;
         Ok(Some(Checkpoint::open_path(draft)?))

@@ -10,7 +10,6 @@ mod learner;
 pub mod losses;
 mod merge;
 mod objectives;
-mod output;
 mod packing;
 mod recipe;
 mod report;
@@ -21,26 +20,17 @@ mod search;
 mod settings;
 mod trial;
 
-use std::sync::Arc;
-
 pub use healing::Healing;
+pub use hone_engine::Resources;
+pub use hone_report::{Output, metric};
 pub use job::{Outcome, distill, tune};
 pub use learner::{Blueprint, Learner, Outputs};
 pub use merge::merge;
-pub use output::Output;
 pub use packing::{Packing, Reading, Sequence};
-pub use report::{metric, provenance};
+pub use report::provenance;
 pub use rewards::{Check, Reward};
 use rounding::Rounding;
 pub use settings::{Data, Decay, Method, Policy, Precision, Schedule, Settings, Weights};
-
-#[derive(Clone, Copy)]
-pub struct Resources<'a> {
-    pub device: &'a Arc<dyn hone_graph::Device>,
-    /// For the work that stays on the host whatever the device.
-    pub host: &'a hone_kernels::Kernels,
-    pub progress: &'a dyn hone_io::Progress,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -8,11 +8,10 @@ use hone_eval::{Workload, median};
 use hone_graph::Format;
 use hone_io::Quiet;
 use hone_models::{Checkpoint, Task};
-use hone_report::{FORMAT_VERSION, FileRecord, Metric, Report, Unit};
+use hone_report::{FORMAT_VERSION, FileRecord, Metric, Output, Report, Unit, metric};
 
 use crate::losses::spread;
-use crate::output::Output;
-use crate::report::{metric, provenance};
+use crate::report::provenance;
 use crate::{Error, Outputs, Resources, Result, drift};
 
 type Metrics = Vec<(&'static str, Metric)>;
@@ -82,7 +81,7 @@ pub fn merge(source: &Checkpoint, output: &Path, overwrites: bool, resources: Re
         notes: (after > 1.01 * before).then_some(widened).into_iter().chain(is_lost.then(|| lost.into())).collect(),
         provenance: provenance(source, resources, started, records, written),
     };
-    place.publish(&draft, &mut report, overwrites).map(|()| report)
+    Ok(place.publish(&draft, &mut report, overwrites).map(|()| report)?)
 }
 
 fn compare_decoders(source: &Checkpoint, models: [&Checkpoint; 2], resources: Resources<'_>) -> Result<Metrics> {

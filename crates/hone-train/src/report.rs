@@ -5,13 +5,12 @@ use std::time::Instant;
 use hone_graph::Shape;
 use hone_io::machine;
 use hone_models::Checkpoint;
-use hone_report::{FORMAT_VERSION, FileRecord, Metric, Plot, Provenance, Report, Series, Unit, number};
+use hone_report::{FORMAT_VERSION, FileRecord, Metric, Output, Plot, Provenance, Report, Series, Unit, metric, number};
 use serde_json::{Map, Value, json};
 
 use crate::figures::Figure;
 use crate::job::{Finished, JOB, Job};
 use crate::losses::spread;
-use crate::output::QUANTIZED;
 use crate::trial::History;
 use crate::{Error, Resources, Result, drift};
 
@@ -27,10 +26,6 @@ pub(crate) fn winner(runs: &[Finished]) -> Result<usize> {
     };
     let best = runs.iter().enumerate().filter_map(badness).min_by(|a, b| a.1.total_cmp(&b.1));
     best.map(|(at, _)| at).ok_or(Error::NotFinite("in every run, the loss".into()))
-}
-
-pub fn metric(label: &str, unit: Unit, before: Option<f64>, after: f64) -> Metric {
-    Metric { label: label.into(), unit, before, after, standard_error: None }
 }
 
 /// With no seed or settings yet.
@@ -171,7 +166,10 @@ fn notes(job: &Job<'_>, history: &History, trials: &[Finished], best: usize) -> 
     if let Some(format) = job.settings.weights.qat {
         note_if(
             true,
-            format!("The result is {QUANTIZED}, as {format}. Before and after are both with rounded weights."),
+            format!(
+                "The result is {}, as {format}. Before and after are both with rounded weights.",
+                Output::QUANTIZED
+            ),
         );
         let rounded = job.source.graph.weights.iter().filter(|weight| job.roundings.contains_key(&weight.name));
         let others = rounded.filter(|weight| !weight.shape.columns().is_multiple_of(format.block_len())).count();

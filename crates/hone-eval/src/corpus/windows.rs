@@ -11,19 +11,8 @@ const PASSAGE_BYTES: usize = 1000;
 /// Tokenizing takes a hundred times the text's memory, so it goes in runs.
 const RUN_BYTES: usize = 1 << 20;
 
-/// Pieces of about `bytes`, each but the first starting with the blank before a word, where there is one nearby.
-pub(super) fn cut(text: &str, bytes: usize) -> impl Iterator<Item = Range<usize>> {
-    let next = move |start: usize| {
-        let end = text.ceil_char_boundary(start + bytes);
-        let is_gap = |pair: &[u8]| !pair[0].is_ascii_whitespace() && pair[1] == b' ';
-        let gap = text.as_bytes()[end.max(1) - 1..].windows(2).take(bytes / 4).position(is_gap);
-        (start < text.len()).then(|| start..gap.map_or(end, |gap| end + gap))
-    };
-    std::iter::successors(next(0), move |last| next(last.end))
-}
-
 pub(super) fn passages(text: &str) -> impl Iterator<Item = Range<usize>> {
-    cut(text, PASSAGE_BYTES)
+    hone_io::cut_at_words(text, PASSAGE_BYTES)
 }
 
 #[derive(Clone, Copy)]
@@ -66,7 +55,7 @@ impl Tokenized {
             start.ok_or_else(|| Error::Invalid(format!("{} has no token to start or end a text", model.name)))?;
         for text in documents {
             let (mut tokens, mut ends) = (vec![start], Vec::new());
-            for run in cut(text, RUN_BYTES) {
+            for run in hone_io::cut_at_words(text, RUN_BYTES) {
                 for (id, end) in codec.tokenizer.encode_with_ends(&text[run.clone()])? {
                     tokens.push(id);
                     ends.push(run.start + end);
@@ -97,7 +86,7 @@ mod tests {
             assert_eq!(Vec::from_iter(windows.iter().flat_map(Window::targets).copied()), tokens[1..]);
             assert!(windows.iter().all(|one| one.scored_from > 0 && one.tokens.len() == tokens.len().min(window + 1)));
             let text: String = tokens.iter().map(|_| ['a', ' ', '\n', '語'][rng.usize(..4)]).collect();
-            assert_eq!(cut(&text, window).map(|piece| &text[piece]).collect::<String>(), text);
+            assert_eq!(hone_io::cut_at_words(&text, window).map(|piece| &text[piece]).collect::<String>(), text);
         }
     }
 }

@@ -20,6 +20,12 @@ pub struct FieldNames {
 }
 
 impl FieldNames {
+    /// Every field that holds text in a shape that is known without being named.
+    pub fn usual() -> Vec<&'static str> {
+        let others = ["context", "system", "history", "rejected"];
+        [&["text"][..], &CONVERSATIONS, &PROMPTS, &RESPONSES, &others].concat()
+    }
+
     /// For data whose rows are to be read as examples.
     pub fn read_options(&self, plain: PlainText, skips_bad_rows: bool) -> ReadOptions {
         let named = [&self.text, &self.prompt, &self.response].into_iter().flatten().cloned();
@@ -153,6 +159,20 @@ impl Row {
         Ok(turns)
     }
 
+    /// The fields that an `example` of this row was read from.
+    pub fn fields_of<'a>(&self, example: &Example, names: &'a FieldNames) -> Vec<&'a str> {
+        if let Example::Text(_) = example {
+            return vec![names.text.as_deref().unwrap_or("text")];
+        }
+        let prompt =
+            names.prompt.as_deref().or_else(|| self.first_of(&CONVERSATIONS)).or_else(|| self.first_of(&PROMPTS));
+        let is_alpaca = names.prompt.is_none() && prompt == Some("instruction");
+        let alpaca = [self.first_of(&INPUTS), self.first_of(&["history"])].map(|name| name.filter(|_| is_alpaca));
+        let response = names.response.as_deref().or_else(|| self.first_of(&RESPONSES));
+        let others = [prompt, self.first_of(&["system"]), response, self.first_of(&["rejected"])];
+        others.into_iter().chain(alpaca).flatten().collect()
+    }
+
     /// Recognises OpenAI's messages, ShareGPT, Alpaca, prompt and completion, chosen and rejected, and plain text.
     pub fn example(&self, names: &FieldNames) -> Result<Example, String> {
         let has_structure = *names != FieldNames::default() || self.first_of(&CONVERSATIONS).is_some();
@@ -161,7 +181,7 @@ impl Row {
         let is_text = !has_structure && (prompt.is_empty() || response.is_none()) && self.get("text").is_some();
         if let Some(name) = names.text.as_deref().or(is_text.then_some("text")) {
             let text = self.text_for(name, "--text-field")?;
-            return if text.trim().is_empty() { Err("has an empty text".into()) } else { Ok(Example::Text(text)) };
+            return if text.trim().is_empty() { Err(Example::EMPTY.into()) } else { Ok(Example::Text(text)) };
         }
         let mut turns = response.map(|name| self.turns(name, "assistant")).transpose()?.unwrap_or_default();
         let response = if turns.is_empty() { last_words(&mut prompt) } else { last_words(&mut turns) };
@@ -181,6 +201,9 @@ impl Row {
 }
 
 impl Example {
+    /// What [`Row::example`] says of a row whose text is blank.
+    pub const EMPTY: &str = "has an empty text";
+
     /// A conversation with its response, or `None` for a text.
     pub fn messages(&self) -> Option<Vec<Value>> {
         let Self::Exchange { prompt, response, .. } = self else { return None };

@@ -13,14 +13,14 @@ use crate::{Error, IoContext, bytes_text};
 
 const PACKED: [&str; 3] = ["gz", "zst", "zstd"];
 const STRUCTURED: [&str; 7] = ["jsonl", "ndjson", "json", "csv", "tsv", "tab", "parquet"];
-const PLAIN: [&str; 6] = ["txt", "text", "md", "markdown", "rst", "raw"];
+pub(super) const PLAIN: [&str; 6] = ["txt", "text", "md", "markdown", "rst", "raw"];
 /// What a data set's folder holds beside its data.
 const NOT_DATA: [&str; 6] = ["readme", "license", "licence", "notice", "dataset_info", "dataset_infos"];
 
 pub(super) type Text = Decoded<Box<dyn Read>>;
 
 /// In lower case, and under any ending for compression.
-fn ending(path: &Path) -> String {
+pub(super) fn ending(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     name.split('.').skip(1).filter(|part| !PACKED.contains(part)).last().unwrap_or_default().to_owned()
 }
@@ -68,8 +68,14 @@ pub(super) fn list(path: &Path) -> Result<Vec<PathBuf>, Error> {
     Ok(files)
 }
 
-pub(super) fn open(path: Arc<Path>, options: &ReadOptions) -> Result<Box<dyn Format>, Error> {
-    let (mut file, mut magic) = (File::open(&path).doing("open", &path)?, Vec::new());
+/// If `is_lenient`, a row that is too large or leaves a quote open is a bad one, and reading goes on after it.
+pub(super) fn open(
+    path: Arc<Path>,
+    mut file: File,
+    options: &ReadOptions,
+    is_lenient: bool,
+) -> Result<Box<dyn Format>, Error> {
+    let mut magic = Vec::new();
     file.by_ref().take(4).read_to_end(&mut magic).doing("read", &path)?;
     let (ending, refuse) = (ending(&path), |problem: &str| Err(Error::content(&path, problem)));
     let opened = if magic == b"PAR1" && !PLAIN.contains(&&*ending) {
@@ -90,7 +96,7 @@ pub(super) fn open(path: Arc<Path>, options: &ReadOptions) -> Result<Box<dyn For
             }
             _ => Box::new(whole),
         };
-        open_text(Arc::clone(&path), &ending, Decoded::new(bytes), options)
+        open_text(Arc::clone(&path), &ending, Decoded::new(bytes).lenient(is_lenient), options)
     };
     opened.map_err(|fault| match fault {
         Fault::Row(place, problem) => place.error(&problem),
@@ -110,7 +116,7 @@ fn open_text(path: Arc<Path>, ending: &str, mut text: Text, options: &ReadOption
         (_, PlainText::Structured) if looks_like_json => json::open(path, text, true),
         (_, PlainText::Structured) => table::open(path, text, b"\t,;|", &options.wanted),
         ("", _) if is_json_line() => json::open(path, text, false),
-        (_, PlainText::Lines) => Ok(Box::new(Lines { path, text, line: 0 })),
+        (_, PlainText::Lines) => Ok(Box::new(Lines::of(path, text))),
         (_, PlainText::Document) => Ok(Box::new(Document(Some((path, text))))),
     }
 }
@@ -119,13 +125,26 @@ pub(super) fn too_large(line: u64, limit: usize) -> Fault {
     Fault::File(format!("the row at line {line} is over the limit of {}", bytes_text(limit as u64)))
 }
 
+/// The fault of a row that was passed over, and the start of its text.
+pub(super) fn passed_over(place: Place, bytes: &[u8]) -> (Fault, String) {
+    let problem = format!("{TOO_LARGE} {}", bytes_text(MAX_ROW_BYTES as u64));
+    (Fault::Row(place, problem), String::from_utf8_lossy(&bytes[..1000]).into_owned())
+}
+
+pub(super) const TOO_LARGE: &str = "is over the limit of";
+
 pub(super) struct Lines {
-    pub path: Arc<Path>,
-    pub text: Text,
-    pub line: u64,
+    path: Arc<Path>,
+    text: Text,
+    line: u64,
+    spoilt: Option<String>,
 }
 
 impl Lines {
+    pub(super) fn of(path: Arc<Path>, text: Text) -> Self {
+        Self { path, text, line: 0, spoilt: None }
+    }
+
     /// The next that is not blank.
     pub(super) fn next_line(&mut self) -> Result<Option<(Place, String)>, Fault> {
         loop {
@@ -133,7 +152,17 @@ impl Lines {
             self.line += 1;
             match self.text.by_ref().take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? {
                 0 => return Ok(None),
-                len if len > MAX_ROW_BYTES => return Err(too_large(self.line, MAX_ROW_BYTES)),
+                len if len > MAX_ROW_BYTES && !self.text.is_lenient() => {
+                    return Err(too_large(self.line, MAX_ROW_BYTES));
+                }
+                len if len > MAX_ROW_BYTES => {
+                    if !bytes.ends_with(b"\n") {
+                        self.text.skip_until(b'\n')?;
+                    }
+                    let (fault, start) = passed_over(Place::line(&self.path, self.line), &bytes);
+                    self.spoilt = Some(start);
+                    return Err(fault);
+                }
                 _ => bytes.pop_if(|last| *last == b'\n'),
             };
             let place = Place::line(&self.path, self.line);
@@ -141,7 +170,10 @@ impl Lines {
                 Ok(line) if line.trim().is_empty() => {}
                 // Files that were joined keep their byte-order marks.
                 Ok(line) => return Ok(Some((place, line.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(line)))),
-                Err(_) => return Err(Fault::Row(place, UNDECODABLE.into())),
+                Err(error) => {
+                    self.spoilt = Some(String::from_utf8_lossy(error.as_bytes()).into_owned());
+                    return Err(Fault::Row(place, UNDECODABLE.into()));
+                }
             }
         }
     }
@@ -151,6 +183,10 @@ impl Format for Lines {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
         self.next_line()?.map(|(place, line)| Row::from_json(place, line.into())).transpose()
     }
+
+    fn take_spoilt(&mut self) -> Option<String> {
+        self.spoilt.take()
+    }
 }
 
 struct Document(Option<(Arc<Path>, Text)>);
@@ -158,10 +194,15 @@ struct Document(Option<(Arc<Path>, Text)>);
 impl Format for Document {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
         let (Some((path, text)), mut bytes) = (self.0.take(), Vec::new()) else { return Ok(None) };
+        let is_lenient = text.is_lenient();
         if text.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_DOCUMENT_BYTES {
             return Err(too_large(1, MAX_DOCUMENT_BYTES));
         }
-        let text = Some(whole_text(bytes).map_err(Fault::File)?).filter(|text| !text.trim().is_empty());
+        let fault = |problem| match is_lenient {
+            true => Fault::Row(Place::line(&path, 1), format!("starts a text whose {problem}")),
+            false => Fault::File(problem),
+        };
+        let text = Some(whole_text(bytes).map_err(fault)?).filter(|text| !text.trim().is_empty());
         text.map(|text| Row::from_json(Place::line(&path, 1), text.into())).transpose()
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::files::{Lines, Text, too_large};
+use super::files::{Lines, Text, passed_over, too_large};
+use super::records::Content;
 use super::{Fault, Format, MAX_ROW_BYTES, Place, Row};
 
 /// Under which a file's only object may keep its rows.
@@ -23,9 +24,10 @@ pub(super) fn open(path: Arc<Path>, mut text: Text, is_one_value: bool) -> Resul
     let (first, has_more) = (lines.next().unwrap_or_default(), lines.next().is_some());
     let (is_whole, is_list) = (serde_json::from_slice::<Value>(first).is_ok(), first.starts_with(b"["));
     if (is_whole && has_more) || !(is_list || first == b"{" || is_one_value) {
-        return Ok(Box::new(JsonLines(Lines { path, text, line: 0 })));
+        return Ok(Box::new(JsonLines(Lines::of(path, text))));
     }
-    let mut values = Values { path, text, line: 1, items: 0, is_in_list: is_list, wrapped: Vec::new().into_iter() };
+    let mut values =
+        Values { path, text, line: 1, items: 0, is_in_list: is_list, wrapped: Vec::new().into_iter(), spoilt: None };
     if is_list {
         values.peek()?;
         values.text.consume(1);
@@ -34,7 +36,7 @@ pub(super) fn open(path: Arc<Path>, mut text: Text, is_one_value: bool) -> Resul
 }
 
 /// Python writes these three for numbers that JSON does not have, and pandas the first for any missing value.
-fn without_nan(json: &str) -> String {
+pub(super) fn without_nan(json: &str) -> String {
     let (mut fixed, mut rest, mut scan) = (String::new(), json, Scan::default());
     while let Some(next) = rest.chars().next() {
         let word = ["NaN", "-Infinity", "Infinity"].into_iter().find(|word| !scan.is_in_text && rest.starts_with(word));
@@ -46,7 +48,7 @@ fn without_nan(json: &str) -> String {
     fixed
 }
 
-fn parse(place: &Place, json: &str) -> Result<Value, Fault> {
+pub(super) fn parse(place: &Place, json: &str) -> Result<Value, Fault> {
     serde_json::from_str(json).or_else(|_| serde_json::from_str(&without_nan(json))).map_err(|error| {
         let problem = error.to_string().replace(" at line 1 ", " at ").replace(" at line ", " at its line ");
         Fault::Row(place.clone(), format!("is not JSON: {problem}"))
@@ -61,6 +63,24 @@ impl Format for JsonLines {
         let value = parse(&place, &line)?;
         Row::from_json(place, value).map(Some)
     }
+
+    fn next_content(&mut self) -> Result<Option<Content>, Fault> {
+        Ok(self.0.next_line()?.map(|(place, line)| Content::Json(place, line)))
+    }
+
+    fn take_spoilt(&mut self) -> Option<String> {
+        self.0.take_spoilt()
+    }
+}
+
+/// An indented value without the blanks between its parts.
+pub(super) fn on_one_line(json: &str) -> String {
+    let (mut line, mut scan) = (json.to_owned(), Scan::default());
+    line.retain(|letter| {
+        scan.pass(u8::try_from(letter).unwrap_or(b'x'));
+        scan.is_in_text || !letter.is_ascii_whitespace()
+    });
+    line
 }
 
 /// Follows brackets and quotes, only to find where a value ends.
@@ -95,6 +115,7 @@ struct Values {
     items: u64,
     is_in_list: bool,
     wrapped: std::vec::IntoIter<Value>,
+    spoilt: Option<String>,
 }
 
 impl Values {
@@ -110,7 +131,7 @@ impl Values {
     }
 
     fn take_value(&mut self) -> Result<Vec<u8>, Fault> {
-        let (mut bytes, mut scan, mut is_first) = (Vec::new(), Scan::default(), true);
+        let (mut bytes, mut scan, mut is_first, mut lines) = (Vec::new(), Scan::default(), true, 0);
         loop {
             let chunk = self.text.fill_buf()?;
             let end = chunk.iter().position(|&byte| {
@@ -122,13 +143,16 @@ impl Values {
                 return Err(Fault::File(format!("it ends inside the JSON value that starts at line {}", self.line)));
             }
             let len = end.unwrap_or(chunk.len());
-            bytes.extend(&chunk[..len]);
+            lines += chunk[..len].iter().filter(|&&byte| byte == b'\n').count() as u64;
+            if bytes.len() <= MAX_ROW_BYTES {
+                bytes.extend(&chunk[..len]);
+            }
             self.text.consume(len);
-            if bytes.len() > MAX_ROW_BYTES {
+            if bytes.len() > MAX_ROW_BYTES && !(self.text.is_lenient() && self.is_in_list) {
                 return Err(too_large(self.line, MAX_ROW_BYTES));
             }
             if end.is_some() || len == 0 {
-                self.line += bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
+                self.line += lines;
                 return Ok(bytes);
             }
         }
@@ -142,8 +166,22 @@ impl Values {
 
 impl Format for Values {
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
+        match self.next_content()? {
+            Some(Content::Json(place, json)) => {
+                parse(&place, &json).and_then(|value| Row::from_json(place, value)).map(Some)
+            }
+            Some(Content::Row(row)) => Ok(Some(row)),
+            None => Ok(None),
+        }
+    }
+
+    fn take_spoilt(&mut self) -> Option<String> {
+        self.spoilt.take()
+    }
+
+    fn next_content(&mut self) -> Result<Option<Content>, Fault> {
         if let Some(value) = self.wrapped.next() {
-            return Row::from_json(self.next_item(), value).map(Some);
+            return Ok(Some(Content::Json(self.next_item(), value.to_string())));
         }
         match (self.peek()?, self.is_in_list) {
             (None, false) => return Ok(None),
@@ -160,17 +198,25 @@ impl Format for Values {
         let bytes = self.take_value()?;
         // Where many share a line, its number says nothing.
         let place = if self.is_in_list && line.number == 1 { item } else { line };
-        let json = str::from_utf8(&bytes).map_err(|_| Fault::Row(place.clone(), crate::text::UNDECODABLE.into()))?;
-        let mut value = parse(&place, json)?;
+        if bytes.len() > MAX_ROW_BYTES {
+            let (fault, start) = passed_over(place, &bytes);
+            self.spoilt = Some(start);
+            return Err(fault);
+        }
+        let json = String::from_utf8(bytes).map_err(|error| {
+            self.spoilt = Some(String::from_utf8_lossy(error.as_bytes()).into_owned());
+            Fault::Row(place.clone(), crate::text::UNDECODABLE.into())
+        })?;
         if !self.is_in_list
             && self.items == 1
             && self.peek()?.is_none()
+            && let Ok(mut value) = parse(&place, &json)
             && let Some(key) = WRAPPERS.into_iter().find(|&key| value[key][0].is_object())
             && let Value::Array(rows) = value[key].take()
         {
             (self.wrapped, self.items) = (rows.into_iter(), 0);
-            return self.next_row();
+            return self.next_content();
         }
-        Row::from_json(place, value).map(Some)
+        Ok(Some(Content::Json(place, json)))
     }
 }

@@ -4,22 +4,28 @@ mod example;
 mod files;
 mod json;
 mod parquet;
+mod records;
 mod row;
 mod table;
+mod write;
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::example::{Example, FieldNames};
 pub use self::files::is_structured;
 pub use self::parquet::is_guarding_panics;
+pub use self::records::{Record, Records, Spoilt, Unparsed};
 pub use self::row::{Place, Row, same_name, text_of};
-use crate::Error;
+pub use self::write::FileKind;
+use crate::{Error, IoContext};
 
 /// Of one row of a structured file, and of a text file that is one row.
 const MAX_ROW_BYTES: usize = 64_000_000;
 const MAX_DOCUMENT_BYTES: usize = 1_000_000_000;
+const EMPTY: &str = "it is empty: it has no texts or rows";
 /// Beyond these, skipped rows are only counted.
 const MOST_WARNINGS: usize = 10;
 
@@ -58,6 +64,16 @@ impl From<std::io::Error> for Fault {
 
 trait Format {
     fn next_row(&mut self) -> Result<Option<Row>, Fault>;
+
+    /// The same, leaving JSON to be parsed later.
+    fn next_content(&mut self) -> Result<Option<records::Content>, Fault> {
+        Ok(self.next_row()?.map(records::Content::Row))
+    }
+
+    /// The text of the row that was just found bad.
+    fn take_spoilt(&mut self) -> Option<String> {
+        None
+    }
 }
 
 pub struct Rows {
@@ -93,7 +109,8 @@ impl Rows {
                 let Some(path) = self.unread.pop_front().map(Arc::<Path>::from) else {
                     return self.end().map(|()| None);
                 };
-                self.current = Some((Arc::clone(&path), files::open(path, &self.options)?));
+                let file = File::open(&path).doing("open", &path)?;
+                self.current = Some((Arc::clone(&path), files::open(path, file, &self.options, false)?));
                 continue;
             };
             let (place, problem) = match format.next_row() {
@@ -128,7 +145,7 @@ impl Rows {
 
     fn end(&self) -> Result<(), Error> {
         match (self.read, self.skipped) {
-            (0, 0) => Err(Error::content(&self.root, "it is empty: it has no texts or rows")),
+            (0, 0) => Err(Error::content(&self.root, EMPTY)),
             (0, skipped) => Err(Error::content(&self.root, format!("all its {skipped} rows are bad"))),
             _ => Ok(()),
         }

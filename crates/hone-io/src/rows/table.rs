@@ -1,12 +1,13 @@
 //! CSV and TSV as spreadsheets save them.
 
-use std::io::{BufRead, Read};
+use std::collections::VecDeque;
+use std::io::{BufRead, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
-use csv::ByteRecord;
+use csv::{ByteRecord, Position};
 
-use super::files::Text;
+use super::files::{Text, passed_over};
 use super::{Fault, Format, MAX_ROW_BYTES, Place, Row, same_name};
 use crate::bytes_text;
 use crate::text::UNDECODABLE;
@@ -101,7 +102,7 @@ pub(super) fn open(
         is_spaced: false,
     });
     let spacing = is_spaced.then_some(Spacing { separator, at: Spot::CellStart });
-    let source = Remembering { text, spacing, kept: Vec::new(), kept_from: 0, row_start: 0 };
+    let source = Remembering { text, spacing, kept: Vec::new(), kept_from: 0, row_start: 0, again: VecDeque::new() };
     let mut table = Table {
         path,
         reader: reader(source, separator, quotes),
@@ -109,6 +110,7 @@ pub(super) fn open(
         quotes,
         header: Vec::new(),
         has_warned: false,
+        spoilt: None,
     };
     for _ in 0..header_row {
         if let Err(fault @ Fault::File(_)) = table.next_cells() {
@@ -164,6 +166,8 @@ struct Remembering {
     kept: Vec<u8>,
     kept_from: u64,
     row_start: u64,
+    /// What is to be read once more.
+    again: VecDeque<u8>,
 }
 
 impl Read for Remembering {
@@ -177,6 +181,9 @@ impl Read for Remembering {
             )));
         }
         let len = loop {
+            if !self.again.is_empty() {
+                break self.again.read(buffer)?;
+            }
             let read = self.text.read(buffer)?;
             let len = self.spacing.as_mut().map_or(read, |spacing| spacing.remove(&mut buffer[..read]));
             if len > 0 || read == 0 {
@@ -188,6 +195,15 @@ impl Read for Remembering {
     }
 }
 
+/// Goes back only, and no further than the start of the row.
+impl Seek for Remembering {
+    fn seek(&mut self, to: SeekFrom) -> std::io::Result<u64> {
+        let SeekFrom::Start(at) = to else { return Err(std::io::ErrorKind::Unsupported.into()) };
+        self.kept.drain((at - self.kept_from) as usize..).rev().for_each(|byte| self.again.push_front(byte));
+        Ok(at)
+    }
+}
+
 struct Table {
     path: Arc<Path>,
     reader: csv::Reader<Remembering>,
@@ -195,9 +211,38 @@ struct Table {
     quotes: bool,
     header: Vec<String>,
     has_warned: bool,
+    spoilt: Option<String>,
 }
 
 impl Table {
+    fn is_lenient(&self) -> bool {
+        !self.header.is_empty() && self.reader.get_ref().text.is_lenient()
+    }
+
+    /// Gives up the first line of the row at `start`, and reads on from the next.
+    fn give_up_line(&mut self, start: &Position) -> Result<Fault, Fault> {
+        let Remembering { kept, kept_from, text, .. } = self.reader.get_mut();
+        let rest = &kept[(start.byte() - *kept_from) as usize..];
+        let blank_lines = rest.iter().take_while(|&&byte| byte == b'\n').count();
+        let line = rest[blank_lines..].split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+        let place = Place::line(&self.path, start.line() + blank_lines as u64);
+        let mut next = start.clone();
+        next.set_byte(start.byte() + (blank_lines + line.len()) as u64).set_line(place.number + 1);
+        if !line.ends_with(b"\n") {
+            text.skip_until(b'\n')?;
+        }
+        let (fault, spoilt) = match line.len() > MAX_ROW_BYTES {
+            true => passed_over(place, line),
+            false => {
+                let problem = "opens a quote that is never closed";
+                (Fault::Row(place, problem.into()), String::from_utf8_lossy(line.trim_ascii_end()).into_owned())
+            }
+        };
+        self.spoilt = Some(spoilt);
+        self.reader.seek_raw(SeekFrom::Start(next.byte()), next).map_err(|error| Fault::File(error.to_string()))?;
+        Ok(fault)
+    }
+
     /// Those of the next row that is not blank.
     fn next_cells(&mut self) -> Result<Option<(Place, Vec<String>)>, Fault> {
         let mut record = ByteRecord::new();
@@ -209,6 +254,9 @@ impl Table {
                 Ok(true) if filled(&record) == 0 => continue,
                 Ok(true) => {}
                 Err(error) if self.reader.get_ref().kept.len() > MAX_ROW_BYTES => {
+                    if self.is_lenient() {
+                        return Err(self.give_up_line(&start)?);
+                    }
                     return Err(Fault::File(format!("the row at line {} {error}", start.line())));
                 }
                 Err(error) => return Err(Fault::File(error.to_string())),
@@ -221,6 +269,9 @@ impl Table {
                 let line = raw.strip_suffix(b"\n").unwrap_or(raw);
                 // An open quote takes the rows up to the next quote as one cell.
                 if line.contains(&b'\n') || line.iter().filter(|&&byte| byte == b'"').count() % 2 == 1 {
+                    if self.is_lenient() {
+                        return Err(self.give_up_line(&start)?);
+                    }
                     return Err(Fault::File(format!("line {} opens a quote that is never closed", place.number)));
                 }
                 // Whoever wrote `"Hello," she said` did not quote cells.
@@ -238,18 +289,26 @@ impl Table {
             }
             return match record.iter().map(|cell| str::from_utf8(cell).map(str::to_owned)).collect() {
                 Ok(cells) => Ok(Some((place, cells))),
-                Err(_) => Err(Fault::Row(place, UNDECODABLE.into())),
+                Err(_) => {
+                    self.spoilt = Some(String::from_utf8_lossy(raw.trim_ascii_end()).into_owned());
+                    Err(Fault::Row(place, UNDECODABLE.into()))
+                }
             };
         }
     }
 }
 
 impl Format for Table {
+    fn take_spoilt(&mut self) -> Option<String> {
+        self.spoilt.take()
+    }
+
     fn next_row(&mut self) -> Result<Option<Row>, Fault> {
         loop {
             let Some((place, cells)) = self.next_cells()? else { return Ok(None) };
             if cells.iter().skip(self.header.len()).any(|cell| !cell.trim().is_empty()) {
                 let problem = "has more cells than the header; put quotes around a text with a separator in it";
+                self.spoilt = Some(cells.join(&char::from(self.separator).to_string()));
                 return Err(Fault::Row(place, problem.into()));
             }
             // Files that were joined repeat their header. In a single column, that may as well be a text.

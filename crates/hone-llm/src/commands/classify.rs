@@ -1,7 +1,7 @@
 use hone_engine::{Encoder, Entity, entities};
 use hone_io::TextRow;
 use hone_models::{Labels, Task};
-use hone_report::table;
+use hone_report::{preview, table};
 use serde_json::{Value, json};
 
 use super::embed::ranking;
@@ -9,7 +9,7 @@ use crate::Result;
 use crate::computing::DeviceArgs;
 use crate::options::{ModelArg, PrecisionArg, Usage};
 use crate::terminal::{print, print_json};
-use crate::texts::{TextArgs, preview};
+use crate::texts::TextArgs;
 
 #[derive(clap::Args)]
 pub struct Args {

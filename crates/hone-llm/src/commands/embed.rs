@@ -1,18 +1,17 @@
 use std::path::{Path, PathBuf};
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hone_engine::{Encoder, cosine};
 use hone_graph::Pooling;
 use hone_io::{AtomicFile, TextRow};
 use hone_models::Checkpoint;
-use hone_report::table;
+use hone_report::{preview, table};
 use serde_json::json;
 
 use crate::Result;
 use crate::computing::DeviceArgs;
-use crate::options::{ModelArg, PrecisionArg, Usage};
+use crate::options::{ModelArg, PrecisionArg, Usage, one_of};
 use crate::terminal::{print, print_json, say};
-use crate::texts::{TextArgs, preview};
+use crate::texts::TextArgs;
 
 /// The most texts whose similarities are all given: in JSON, and on the screen.
 const MOST_COMPARED: usize = 256;
@@ -31,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
     /// How tokens become one vector [default: the model's own; or mean for an encoder, lasttoken for a decoder]
-    #[arg(long, value_name = "MODE", value_parser = poolings())]
+    #[arg(long, value_name = "MODE", value_parser = one_of(&Pooling::ALL.map(|own| (own.name(), own))))]
     pooling: Option<Pooling>,
     /// Write the vectors to a file, and not to the JSON: as NumPy's if it ends with .npy, and otherwise as JSONL
     #[arg(short, long, value_name = "FILE")]
@@ -43,11 +42,6 @@ pub struct Args {
     precision: PrecisionArg,
     #[command(flatten)]
     device: DeviceArgs,
-}
-
-fn poolings() -> impl TypedValueParser<Value = Pooling> {
-    let named = |name: String| Pooling::ALL.into_iter().find(|pooling| pooling.name() == name);
-    PossibleValuesParser::new(Pooling::ALL.map(Pooling::name)).map(move |name| named(name).expect("it is in the list"))
 }
 
 struct Output {

@@ -2,6 +2,7 @@
 
 mod budget;
 mod commands;
+mod data;
 mod distill;
 mod encoders;
 mod evaluation;

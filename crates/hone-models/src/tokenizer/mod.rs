@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod added;
 mod from_gguf;
 mod from_vocabulary;
 mod marked;

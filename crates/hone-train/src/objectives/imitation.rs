@@ -12,7 +12,7 @@ use hone_report::{Metric, Unit};
 use super::{Lesson, Objective, Pupil, Work};
 use crate::data::{Census, Split};
 use crate::figures::{Figure, Validation};
-use crate::report::metric;
+use crate::metric;
 use crate::{Error, Resources, Result, Sequence, losses};
 
 /// The teacher's likeliest tokens, which are matched one by one.

@@ -13,7 +13,7 @@ use super::classify::{LABEL_FIELDS, labels_of, text_of};
 use super::{Lesson, Objective, Pupil};
 use crate::data::{Census, Chat, Key, Split};
 use crate::figures::{Figure, Validation};
-use crate::report::metric;
+use crate::metric;
 use crate::{Error, Method, Outputs, Reading, Resources, Result, Sequence, Settings, losses};
 
 const USUAL_TEMPERATURE: f32 = 3.0;

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use hone_io::{IoContext, WorkFolder, is_same_file, write_atomically};
-use hone_report::{FileRecord, Report};
+use hone_io::{Error, IoContext, WorkFolder, is_same_file, write_atomically};
 
-use crate::{Error, Result};
+use crate::{FileRecord, Report};
+
+type Result<T> = std::result::Result<T, Error>;
 
 const REPORTS: [&str; 2] = ["report.json", "report.html"];
-pub(crate) const QUANTIZED: &str = "model.gguf";
-const WEIGHTS: [&str; 3] = ["adapter_model.safetensors", QUANTIZED, "model.safetensors"];
+const WEIGHTS: [&str; 3] = ["adapter_model.safetensors", Output::QUANTIZED, "model.safetensors"];
 /// The setting in a report that lists what was written with it.
 const WRITTEN: &str = "files";
 
@@ -26,9 +26,12 @@ fn entries(folder: &Path) -> Vec<String> {
 }
 
 impl Output {
+    /// The name of a GGUF file in a folder.
+    pub const QUANTIZED: &str = "model.gguf";
+
     pub fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
         let whole = path.canonicalize().or_else(|_| std::path::absolute(path)).doing("write", path)?;
-        let refuse = |problem: &str| Err(hone_io::Error::content(path, problem).into());
+        let refuse = |problem: &str| Err(Error::content(path, problem));
         match whole.components().collect::<PathBuf>() {
             whole if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&whole))) => {
                 refuse("this holds an input, and inputs are never overwritten; choose another output")
@@ -43,7 +46,7 @@ impl Output {
         Self::new(path, inputs).and_then(|own| own.check_free(overwrites).map(|()| own))
     }
 
-    /// A GGUF file, whose report goes beside it.
+    /// One file, whose report goes beside it.
     pub fn file(file: &Path, inputs: &[&Path], overwrites: bool) -> Result<Self> {
         let problem = match () {
             () if inputs.iter().any(|input| is_same_file(input, file)) => {
@@ -53,7 +56,7 @@ impl Output {
             () if file.exists() && !overwrites => "this file exists; pass --overwrite to replace it, or choose another",
             () => return Ok(Self { path: file.to_owned(), is_file: true }),
         };
-        Err(hone_io::Error::content(file, problem).into())
+        Err(Error::content(file, problem))
     }
 
     /// The report of what is there, if its weights are intact.
@@ -78,7 +81,7 @@ impl Output {
             None if present.is_empty() || overwrites => return Ok(()),
             None => "this folder has an earlier result; pass --overwrite to replace it, or choose another".into(),
         };
-        Err(Error::from(hone_io::Error::content(&self.path, problem)))
+        Err(Error::content(&self.path, problem))
     }
 
     /// Makes the folders above it, and the one that its work is kept in.
@@ -107,22 +110,35 @@ impl Output {
             return Ok(FileRecord { name: FileRecord::name_of(&self.path), ..FileRecord::of(draft)? });
         }
         let name = WEIGHTS.into_iter().find(|name| draft.join(name).exists()).unwrap_or(WEIGHTS[2]);
-        Ok(FileRecord::of(&draft.join(name))?)
+        FileRecord::of(&draft.join(name))
     }
 
     /// Puts the report with what is in `draft`, and moves that into place.
     pub fn publish(&self, draft: &Path, report: &mut Report, overwrites: bool) -> Result<()> {
+        self.publish_as(draft, report, overwrites, |report| [report.to_json() + "\n", report.to_html()])
+    }
+
+    /// The same, with the JSON and the page that `render` makes of the report.
+    pub fn publish_as(
+        &self,
+        draft: &Path,
+        report: &mut Report,
+        overwrites: bool,
+        render: impl Fn(&Report) -> [String; 2],
+    ) -> Result<()> {
         if self.is_file {
-            report.write_beside(&self.path)?;
-            return Ok(std::fs::rename(draft, &self.path).doing("write", &self.path)?);
+            for (path, text) in Report::paths(&self.path).iter().zip(render(report)) {
+                write_atomically(path, text.as_bytes())?;
+            }
+            return std::fs::rename(draft, &self.path).doing("write", &self.path);
         }
         report.provenance.settings.insert(WRITTEN.into(), entries(draft).into());
-        for (name, text) in REPORTS.into_iter().zip([report.to_json() + "\n", report.to_html()]) {
+        for (name, text) in REPORTS.into_iter().zip(render(report)) {
             write_atomically(&draft.join(name), text.as_bytes())?;
         }
         self.check_free(overwrites)?;
         if !self.path.exists() {
-            return Ok(std::fs::rename(draft, &self.path).doing("write", &self.path)?);
+            return std::fs::rename(draft, &self.path).doing("write", &self.path);
         }
         // The folder itself stays, since it may be a shell's or a mount point. The report comes first and the weights
         // last, so what a kill leaves is known to be hone's, and to be unfinished.
@@ -134,10 +150,7 @@ impl Output {
         }
         let mut names = entries(draft);
         names.sort_by_key(|name| (!REPORTS.contains(&&name[..]), WEIGHTS.contains(&&name[..])));
-        Ok(names
-            .iter()
-            .try_for_each(|name| relocate(&draft.join(name), &self.path.join(name)))
-            .doing("write", &self.path)?)
+        names.iter().try_for_each(|name| relocate(&draft.join(name), &self.path.join(name))).doing("write", &self.path)
     }
 }
 
