@@ -6,7 +6,7 @@ use hone_models::Checkpoint;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::job::{Entry, Input, Job, Spool, Terms};
+use crate::job::{Entry, Input, Job, Spool, Terms, counted};
 use crate::pii::{self, Detector, Span};
 use crate::{Destination, Error, Findings, Result, Source, curate, models, texts};
 
@@ -45,6 +45,13 @@ struct Opened {
     record: Record,
     fields: Vec<String>,
     texts: Vec<String>,
+    /// For each text, the type that its field's name gives it.
+    named_types: Vec<Option<&'static str>>,
+}
+
+/// Dates and links are what some fields are for.
+fn has_telling_pattern(text: &str) -> bool {
+    pii::find_patterns(text).iter().any(|span| !["DATE", "URL"].contains(&&span.kind[..]))
 }
 
 impl Redaction {
@@ -84,17 +91,25 @@ impl Redaction {
         let mut record = row
             .map_err(|own| left_out(if own.is_too_large() { "too_large" } else { "malformed" }, "it cannot be read"))?;
         let fields = self.fields_of(record.row()).map_err(|problem| left_out("malformed", &format!("it {problem}")))?;
-        let mut texts = Vec::new();
+        let (mut texts, mut named_types) = (Vec::new(), Vec::new());
         for name in &fields {
-            texts::edit(&mut record, name, |_, text| {
+            texts::edit(&mut record, name, |path, text| {
+                named_types.push(pii::type_of_field(path, text));
                 texts.push(text.to_owned());
                 None
             });
         }
-        Ok(Opened { record, fields, texts })
+        Ok(Opened { record, fields, texts, named_types })
     }
 
-    fn treat(&self, Opened { mut record, fields, .. }: Opened, found: Vec<Vec<Span>>) -> Entry {
+    fn treat(&self, row: Opened, mut found: Vec<Vec<Span>>, unwanted: &[&str]) -> Entry {
+        let Opened { mut record, fields, texts, named_types } = row;
+        for ((spans, text), kind) in found.iter_mut().zip(texts).zip(named_types) {
+            if let Some(kind) = kind.filter(|kind| !unwanted.contains(kind)) {
+                let start = text.len() - text.trim_start().len();
+                *spans = vec![Span { kind: kind.into(), bytes: start..text.trim_end().len() }];
+            }
+        }
         let mut marks: Vec<_> = found.iter().flatten().map(|span| format!("type {}", span.kind)).collect();
         marks.extend((!marks.is_empty()).then(|| "rows".into()));
         let is_treated = |key: &String| {
@@ -102,16 +117,16 @@ impl Redaction {
                 .iter()
                 .any(|name| record.key(name).or(record.key(name.split('.').next().unwrap_or(name))) == Some(key))
         };
-        // Dates and links are what such fields are for.
-        let is_telling = |span: &Span| !["DATE", "URL"].contains(&&span.kind[..]);
-        let has_any =
-            |value: &Value| !value.is_number() && pii::find_patterns(&value.to_string()).iter().any(is_telling);
+        let has_any = |key: &str, value: &Value| match hone_io::rows::text_of(value) {
+            Some(text) => pii::type_of_field(key, &text).is_some() || (value.is_string() && has_telling_pattern(&text)),
+            None => has_telling_pattern(&value.to_string()),
+        };
         marks.extend(
             record
                 .row()
                 .fields
                 .iter()
-                .filter(|(key, value)| !is_treated(key) && has_any(value))
+                .filter(|(key, value)| !is_treated(key) && has_any(key, value))
                 .map(|(key, _)| format!("field {key:.80}")),
         );
         let (is_single, mut found, mut listed) = (found.len() == 1, found.into_iter(), Vec::new());
@@ -154,6 +169,12 @@ pub fn redact(redaction: &Redaction, resources: Resources<'_>) -> Result<Finding
     let Redaction { source, destination, treatment, model, .. } = redaction;
     let mut input = Input::open(source, PlainText::Document, &redaction.named())?;
     input.sample(|row| redaction.fields_of(row))?;
+    input.sample(|row| match row.separator.is_some() && row.fields.keys().any(|name| has_telling_pattern(name)) {
+        true => {
+            Err("stands under a header with personal data; if that is a row too, add a line of names above it".into())
+        }
+        false => Ok(()),
+    })?;
     // A mistyped name among several would leave its field as it is.
     redaction.named().into_iter().try_for_each(|name| input.sample(|row| row.require(name).map(drop)).map(drop))?;
     let (output, kind) = destination.claim(&input, &[])?;
@@ -165,6 +186,7 @@ pub fn redact(redaction: &Redaction, resources: Resources<'_>) -> Result<Finding
         .as_ref()
         .map_or_else(|| Ok(Detector::default()), |model| Detector::with_model(model, least_score, resources));
     let mut detector = detector?.only(&redaction.types)?;
+    let unwanted = Vec::from_iter(pii::field_types().filter(|kind| !detector.wants(kind)));
     let settings = json!({
         "treatment": treatment, "types": detector.types(), "fields": redaction.fields, "all_fields": redaction.takes_all_fields,
         "min_score": model.as_ref().map(|_| least_score.to_string().parse::<f64>().ok()),
@@ -183,7 +205,8 @@ pub fn redact(redaction: &Redaction, resources: Resources<'_>) -> Result<Finding
         let mut found = detector.find(&texts, resources.host.pool())?.into_iter();
         let paired =
             rows.into_iter().map(|row| row.map(|row| (Vec::from_iter(found.by_ref().take(row.texts.len())), row)));
-        Ok(job.map(paired, |row| row.map_or_else(|entry| *entry, |(found, row)| redaction.treat(row, found))))
+        Ok(job
+            .map(paired, |row| row.map_or_else(|entry| *entry, |(found, row)| redaction.treat(row, found, &unwanted))))
     })?;
     let mut findings =
         destination.write(&job, &spool, (&output, kind), format!("Personal data in {}", input.name()), |_| None)?;
@@ -194,17 +217,18 @@ pub fn redact(redaction: &Redaction, resources: Resources<'_>) -> Result<Finding
         Treatment::Substitute => "replaced",
         Treatment::Spans => "listed under \"pii\", and left in the text",
     };
-    findings.sheet.sentence(format!("{} finds in {rows} rows were {done}.", types.total()));
+    findings.sheet.sentence(format!("{} in {}: {done}.", counted(types.total(), "find"), counted(rows, "row")));
     if rows > 0 {
         findings.counts("Type", types.largest_first(), types.total());
     }
     findings.note(match model {
         Some(_) => "No detector finds everything, so read a sample before you share this.",
-        None => "Only patterns were used, so names of people, places and organizations were not looked for.",
+        None => "Only patterns were used, so texts were not searched for names of people, places and organizations.",
     });
     for (field, count) in others.largest_first().into_iter().take(5) {
         findings.note(format!(
-            "The field {field:?} was left alone, and has personal data in {count} rows; see --fields and --all-fields."
+            "The field {field:?} was left alone, and has personal data in {}; see --fields and --all-fields.",
+            counted(count, "row")
         ));
     }
     if *treatment == Treatment::Substitute && redaction.key.is_none() {

@@ -1,10 +1,7 @@
 //! The text in a row, to judge it by or to change.
 
-use hone_io::rows::{Example, Record, same_name, text_of};
-use serde_json::Value;
-
-/// Within a message, these say what it is and not what it says.
-const STRUCTURE: [&str; 4] = ["role", "from", "type", "tool_call_id"];
+use hone_io::rows::{Example, Record, role_of, same_name, text_of};
+use serde_json::{Map, Value};
 
 /// What a row says. A conversation's messages are paragraphs.
 #[derive(Default)]
@@ -52,13 +49,29 @@ impl Content {
     }
 }
 
+/// The fields that say what a message or a tool call is, and not what it says.
+fn structure(fields: &Map<String, Value>) -> Vec<&'static str> {
+    let text = |name: &str| fields.get(name).and_then(Value::as_str).unwrap_or_default();
+    let marks = [
+        ("role", role_of(text("role")).is_some()),
+        ("from", role_of(text("from")).is_some()),
+        // Such as `{"type": "text", "text": …}`.
+        ("type", fields.contains_key(text("type"))),
+        ("id", fields.contains_key("function")),
+        ("name", fields.contains_key("arguments") || role_of(text("role")) == Some("tool")),
+        ("tool_call_id", true),
+    ];
+    marks.into_iter().filter(|own| own.1).map(|own| own.0).collect()
+}
+
 /// Gives `change` every text below `value` that `rest` leads to, with its path. Gives whether any changed.
 fn walk(value: &mut Value, path: &str, rest: &[&str], change: &mut dyn FnMut(&str, &str) -> Option<String>) -> bool {
     let (wanted, below) = rest.split_first().map_or((None, rest), |(name, below)| (Some(*name), below));
     let mut is_changed = false;
     match value {
         Value::Object(fields) => {
-            let is_wanted = |name: &str| wanted.map_or(!STRUCTURE.contains(&name), |wanted| same_name(wanted, name));
+            let structure = structure(fields);
+            let is_wanted = |name: &str| wanted.map_or(!structure.contains(&name), |wanted| same_name(wanted, name));
             for (name, value) in fields.iter_mut().filter(|(name, _)| is_wanted(name)) {
                 is_changed |= walk(value, &format!("{path}.{name}"), below, change);
             }

@@ -12,7 +12,7 @@ use self::contamination::Passages;
 use self::screen::{Fate, Models, Screen};
 use self::settings::Plan;
 pub use self::settings::{Curation, Kind, Scoring, Stage};
-use crate::duplicates::{Groups, Keys, Printer};
+use crate::duplicates::{Groups, Printer};
 use crate::job::{Entry, Input, Job, Spool, Terms};
 use crate::texts::Content;
 use crate::vectors::Vectors;
@@ -22,10 +22,12 @@ use crate::{Findings, Result, models};
 pub(crate) const BATCH_ROWS: usize = 4096;
 const OVERLAP_WORDS: usize = 12;
 const COSINE: f32 = 0.95;
+/// Fields that mark rows as examples for a classifier. Crawled pages may have a `category` too.
+const LABELS: [&str; 4] = ["label", "labels", "intent", "sentiment"];
 
 /// What a row says. One without any text is not a wrong one.
 pub(crate) fn content_of(row: &Row, source: &crate::Source) -> Result<Content, String> {
-    row.example(&source.fields)
+    row.whole_example(&source.fields)
         .map(Content::of)
         .or_else(|problem| if problem == Example::EMPTY { Ok(Content::default()) } else { Err(problem) })
 }
@@ -33,7 +35,8 @@ pub(crate) fn content_of(row: &Row, source: &crate::Source) -> Result<Content, S
 pub fn curate(curation: &Curation, resources: Resources<'_>) -> Result<Findings> {
     let Curation { source, destination, seed, .. } = curation;
     let mut input = Input::open(source, PlainText::Lines, &[])?;
-    let plan = curation.plan(&input.sample(|row| content_of(row, source))?)?;
+    let has_labels = input.sample(|row| Ok(row.first_of(&LABELS).is_some()))?.contains(&true);
+    let plan = curation.plan(&input.sample(|row| content_of(row, source))?, has_labels)?;
     let passages = Passages::read(&curation.against, curation.overlap_words.unwrap_or(OVERLAP_WORDS))?;
     let other_files = Vec::from_iter(passages.files.iter().map(|file| file.as_path()));
     let (output, kind) = destination.claim(&input, &other_files)?;
@@ -49,7 +52,7 @@ pub fn curate(curation: &Curation, resources: Resources<'_>) -> Result<Findings>
     let mut models = Models::load(curation, resources)?;
     let entry = |fate: Fate| match fate {
         Ok(own) => Entry {
-            print: printer.print(&own.content, Keys::default()),
+            print: printer.print(&own.content, None),
             vector: own.vector,
             marks: own.marks,
             ..Entry::kept(own.record)

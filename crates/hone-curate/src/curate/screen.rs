@@ -100,7 +100,7 @@ impl Screen<'_> {
                 format!("it has {}, and --max-row-size is {}", bytes_text(bytes as u64), bytes_text(most as u64));
             return Err(Entry::dropped("too_large", Some(detail), record).into());
         }
-        let example = match record.row().example(names) {
+        let example = match record.row().whole_example(names) {
             Ok(example) => example,
             Err(problem) => return Err(Entry::unusable(problem, record).into()),
         };
@@ -114,7 +114,7 @@ impl Screen<'_> {
             for name in &fields {
                 texts::edit(mended, name, |_, text| repaired(text, unescapes));
             }
-            content = mended.row().example(names).map(Content::of).unwrap_or_default();
+            content = mended.row().whole_example(names).map(Content::of).unwrap_or_default();
             marks.push("repaired".into());
         }
         let cleaned = match self.objection(&content) {

@@ -65,6 +65,7 @@ pub enum Kind {
     Chat,
     Short,
     Code,
+    Labelled,
 }
 
 impl Kind {
@@ -74,17 +75,22 @@ impl Kind {
             Self::Chat => "conversations",
             Self::Short => "short texts",
             Self::Code => "code",
+            Self::Labelled => "labelled examples",
         }
     }
 
     fn of_one(content: &Content) -> Self {
-        const TURNS: [&str; 7] = [
+        const TURNS: [&str; 11] = [
             "<|im_start|>",
             "<|user|>",
             "<|start_header_id|>",
             "[INST]",
             "### Response",
+            "### Assistant",
             "\nAssistant:",
+            "\nASSISTANT:",
+            "\nBot:",
+            "\nAI:",
             "<start_of_turn>",
         ];
         let lines = || content.text.lines().filter(|line| !line.trim().is_empty());
@@ -101,10 +107,13 @@ impl Kind {
         }
     }
 
-    fn of(sample: &[Content]) -> Self {
+    fn of(sample: &[Content], has_labels: bool) -> Self {
         let kinds: Vec<_> = sample.iter().map(Self::of_one).collect();
         let count = |kind: &Self| kinds.iter().filter(|own| *own == kind).count();
-        [Self::Web, Self::Code, Self::Short, Self::Chat].into_iter().max_by_key(count).unwrap_or(Self::Web)
+        match [Self::Web, Self::Code, Self::Short, Self::Chat].into_iter().max_by_key(count).unwrap_or(Self::Web) {
+            Self::Web if has_labels => Self::Labelled,
+            kind => kind,
+        }
     }
 }
 
@@ -181,8 +190,8 @@ impl Curation {
         })
     }
 
-    pub(super) fn plan(&self, sample: &[Content]) -> Result<Plan> {
-        let (kind, main) = (self.kind.unwrap_or_else(|| Kind::of(sample)), main_language(sample));
+    pub(super) fn plan(&self, sample: &[Content], has_labels: bool) -> Result<Plan> {
+        let (kind, main) = (self.kind.unwrap_or_else(|| Kind::of(sample, has_labels)), main_language(sample));
         let options = [
             (Stage::Language, "--languages", !self.languages.is_empty(), false),
             (Stage::Minhash, "a MinHash option", self.minhash.is_some(), false),

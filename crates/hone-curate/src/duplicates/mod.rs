@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use hone_io::IoContext;
 
 pub use self::print::MinHash;
-pub(crate) use self::print::{Keys, Printer};
+pub(crate) use self::print::Printer;
 use crate::Result;
 use crate::job::{Job, Spool};
 

@@ -11,6 +11,8 @@ const KEYS: usize = 3;
 const REPLY_HASHES: usize = 32;
 /// Two questions on one long passage are alike as texts. Their replies tell them apart.
 const LEAST_REPLY_SIMILARITY: f64 = 0.5;
+/// In a text with fewer, one sign may be all the difference, as between `3+5` and `3*5`.
+const FEW_WORDS: usize = 20;
 const REPLY_AT: usize = KEYS * KEY_BYTES;
 const SIGNATURE_AT: usize = REPLY_AT + 2 * REPLY_HASHES;
 
@@ -41,19 +43,18 @@ impl std::fmt::Display for MinHash {
     }
 }
 
-/// What else puts rows together.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Keys<'a> {
-    /// Whether conversations are alike by their prompts, whatever their replies.
-    pub ignores_replies: bool,
-    pub group: Option<&'a str>,
-}
-
 pub(crate) struct Printer {
     is_exact: bool,
+    /// Whether conversations are alike by their prompts, whatever their replies. Those have a second signature.
+    ignores_replies: bool,
     minhash: Option<MinHash>,
     /// For each hash function, what it multiplies by and what it flips first.
     functions: [Vec<u32>; 2],
+}
+
+/// Operators, currencies and emoji.
+fn is_sign(letter: char) -> bool {
+    "+#*/=<>%$&^×÷£¥€".contains(letter) || matches!(letter as u32, 0x2190..=0x2bff | 0x1f000..=0x1faff)
 }
 
 fn similarity([a, b]: [&[u8]; 2]) -> f64 {
@@ -65,16 +66,30 @@ impl Printer {
     pub(crate) fn new(is_exact: bool, minhash: Option<MinHash>, seed: u64) -> Self {
         let (mut rng, count) = (fastrand::Rng::with_seed(seed), minhash.map_or(0, |own| own.bands * own.band_size));
         let functions = [1, 0].map(|odd| (0..count.max(REPLY_HASHES)).map(|_| rng.u32(..) | odd).collect());
-        Self { is_exact, minhash, functions }
+        Self { is_exact, ignores_replies: false, minhash, functions }
+    }
+
+    /// Takes no seed: which rows are alike must not change with it, or a check would find others.
+    pub(crate) fn for_parts(minhash: MinHash) -> Self {
+        Self { ignores_replies: true, ..Self::new(true, Some(minhash), 0) }
+    }
+
+    fn bands(&self) -> usize {
+        self.minhash.map_or(0, |own| own.bands << usize::from(self.ignores_replies))
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.minhash.map_or(usize::from(self.is_exact) * REPLY_AT, |own| SIGNATURE_AT + 2 * own.bands * own.band_size)
+        self.minhash
+            .map_or(usize::from(self.is_exact) * REPLY_AT, |own| SIGNATURE_AT + 2 * self.bands() * own.band_size)
     }
 
     /// A text with fewer words than a shingle is one shingle. One with none keeps a signature of zeros.
     fn sign(&self, text: &str, shingle: usize, signature: &mut [u8]) {
-        let (grams, mut least) = (Grams::of(text), vec![i32::MAX; signature.len() / 2]);
+        let (mut grams, mut least) = (Grams::of(text), vec![i32::MAX; signature.len() / 2]);
+        if grams.words() < FEW_WORDS && text.contains(is_sign) {
+            let spelt = |own| if is_sign(own) { format!(" u{:x} ", own as u32) } else { own.into() };
+            grams = Grams::of(&String::from_iter(text.chars().map(spelt)));
+        }
         if grams.words() == 0 {
             return;
         }
@@ -89,13 +104,14 @@ impl Printer {
         }
     }
 
-    pub(crate) fn print(&self, content: &Content, keys: Keys<'_>) -> Vec<u8> {
+    /// Rows of one `group` are alike, whatever they say.
+    pub(crate) fn print(&self, content: &Content, group: Option<&str>) -> Vec<u8> {
         let mut print = vec![0; self.bytes()];
+        let prompt = Some(content.prompt()).filter(|own| self.ignores_replies && content.is_chat() && !own.is_empty());
         let parts = [
             self.is_exact.then(|| [&content.system[..], content.prompt(), content.reply()]),
-            (keys.ignores_replies && content.is_chat() && !content.prompt().is_empty())
-                .then(|| [content.prompt(), "", ""]),
-            keys.group.map(|group| [group, "", ""]),
+            prompt.map(|prompt| [prompt, "", ""]),
+            group.map(|group| [group, "", ""]),
         ];
         for (key, parts) in print.as_chunks_mut::<KEY_BYTES>().0.iter_mut().zip(parts) {
             let Some(parts) = parts else { continue };
@@ -104,15 +120,18 @@ impl Printer {
             *key = hash.digest128().to_le_bytes();
         }
         if let Some(minhash) = self.minhash {
-            self.sign(if keys.ignores_replies { "" } else { content.reply() }, 1, &mut print[REPLY_AT..SIGNATURE_AT]);
-            self.sign(&content.text, minhash.shingle, &mut print[SIGNATURE_AT..]);
+            self.sign(if self.ignores_replies { "" } else { content.reply() }, 1, &mut print[REPLY_AT..SIGNATURE_AT]);
+            let signatures = print[SIGNATURE_AT..].chunks_mut(2 * minhash.bands * minhash.band_size);
+            for (signature, text) in signatures.zip([&content.text, prompt.unwrap_or_default()]) {
+                self.sign(text, minhash.shingle, signature);
+            }
         }
         print
     }
 
     /// The keys, of which the exact one is the first, and then the bands.
     pub(super) fn columns(&self) -> usize {
-        KEYS + self.minhash.map_or(0, |own| own.bands)
+        KEYS + self.bands()
     }
 
     pub(super) fn is_band(column: usize) -> bool {
@@ -134,7 +153,9 @@ impl Printer {
 
     pub(super) fn are_alike(&self, prints: [&[u8]; 2], column: usize) -> bool {
         let is_near = |minhash: MinHash| {
-            similarity(prints.map(|print| &print[SIGNATURE_AT..])) >= minhash.similarity
+            let len = 2 * minhash.bands * minhash.band_size;
+            let at = SIGNATURE_AT + (column - KEYS) / minhash.bands * len;
+            similarity(prints.map(|print| &print[at..][..len])) >= minhash.similarity
                 && similarity(prints.map(|print| &print[REPLY_AT..SIGNATURE_AT])) >= LEAST_REPLY_SIMILARITY
         };
         self.column(prints[0], column) == self.column(prints[1], column)

@@ -41,6 +41,11 @@ impl Tally {
     }
 }
 
+/// Such as `1 row`.
+pub(crate) fn counted(count: u64, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
 pub(crate) fn share_text(part: u64, whole: u64) -> String {
     match 100.0 * part as f64 / whole.max(1) as f64 {
         ..0.05 if part > 0 => "<0.1%".into(),
@@ -91,8 +96,9 @@ impl Findings {
     pub(crate) fn note_guarded(&mut self, cells: u64) {
         if cells > 0 {
             self.note(format!(
-                "{cells} cells start with =, +, - or @, and were given an apostrophe so that a spreadsheet keeps them as text. \
-                 For a file that a program reads, pass --raw-cells or write .jsonl."
+                "An apostrophe was put before the =, +, - or @ of {}, so that a spreadsheet sees text. \
+                 For a file that a program reads, hone too, pass --raw-cells or write .jsonl.",
+                counted(cells, "cell")
             ));
         }
     }

@@ -5,7 +5,7 @@ mod input;
 mod sink;
 mod spool;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use hone_engine::Resources;
@@ -15,7 +15,7 @@ use hone_report::{FileRecord, HONE_VERSION, Output, Provenance};
 use serde_json::{Value, json};
 
 pub use self::findings::Findings;
-pub(crate) use self::findings::{Tally, share_text};
+pub(crate) use self::findings::{Tally, counted, share_text};
 pub(crate) use self::input::Input;
 pub use self::input::Source;
 pub use self::sink::Destination;
@@ -26,6 +26,8 @@ use crate::Result;
 pub(crate) struct Job<'a> {
     pub resources: Resources<'a>,
     pub work: WorkFolder,
+    /// The files of its rows.
+    sources: Vec<PathBuf>,
     command: &'static str,
     provenance: Provenance,
     started: Instant,
@@ -89,7 +91,8 @@ impl<'a> Job<'a> {
             output: FileRecord { name: String::new(), bytes: 0, sha256: String::new() },
             seconds: 0.0,
         };
-        Ok(Self { resources, work, command, provenance, started })
+        let sources = input.iter().flat_map(|input| input.files()).map(Into::into).collect();
+        Ok(Self { resources, work, sources, command, provenance, started })
     }
 
     /// In order, whatever the number of threads.

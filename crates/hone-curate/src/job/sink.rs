@@ -7,7 +7,7 @@ use hone_io::{AtomicFile, IoContext, with_suffix};
 use hone_report::{FileRecord, Output, Report, Unit};
 use serde_json::{Value, json};
 
-use super::{Findings, Input, Job, Spool, Stored, Tally, share_text};
+use super::{Findings, Input, Job, Spool, Stored, Tally, counted, share_text};
 use crate::{Error, Result};
 
 const SIDE_FILE_VERSION: u32 = 1;
@@ -84,7 +84,7 @@ impl Destination {
             Some(None) => sink.write(row.json),
             objection => dropped.write(spool, &row, objection.flatten()),
         })?;
-        let (kept, guarded) = (sink.rows, sink.finish(self)?);
+        let (kept, guarded) = (sink.rows, sink.finish(self, job)?);
         let mut findings = job.findings(title);
         findings.report.provenance.output = output.weights_in(&draft)?;
         findings.metric("rows", "Rows", Unit::Number, Some(spool.rows as f64), kept as f64);
@@ -114,9 +114,9 @@ impl Sink {
     }
 
     /// Gives how many cells were guarded against a spreadsheet.
-    pub(crate) fn finish(self, destination: &Destination) -> Result<u64> {
+    pub(crate) fn finish(self, destination: &Destination, job: &Job<'_>) -> Result<u64> {
         self.file.commit()?;
-        Ok(self.kind.convert(&self.path, !destination.has_raw_cells)?)
+        Ok(self.kind.convert(&self.path, &job.sources, !destination.has_raw_cells)?)
     }
 }
 
@@ -158,9 +158,11 @@ impl Dropped {
         self.file.commit()?;
         findings.facts(json!({"rows_in": rows, "rows_kept": rows - dropped, "rows_dropped": dropped, "reasons": self.reasons, "dropped_file": name}));
         let kept = rows - dropped;
-        findings
-            .sheet
-            .sentence(format!("{rows} rows in: {kept} kept ({}) and {dropped} dropped.", share_text(kept, rows)));
+        findings.sheet.sentence(format!(
+            "{} in: {kept} kept ({}) and {dropped} dropped.",
+            counted(rows, "row"),
+            share_text(kept, rows)
+        ));
         if dropped > 0 {
             findings.counts("Dropped as", self.reasons.largest_first(), rows);
             findings.sheet.sentence(format!("Each is in {name}, with its reason."));

@@ -95,6 +95,21 @@ pub(super) fn secret(text: &str) -> bool {
     kinds == [true; 2] && !text.starts_with(['$', '<', '{', '%']) && !text.contains(['(', '['])
 }
 
+/// Any word, but for those that code and forms have in its place.
+pub(super) fn password(text: &str) -> bool {
+    let usual = ["none", "null", "true", "false", "string", "required", "optional", "undefined", "hidden", "text"];
+    let lower = text.to_lowercase();
+    text.starts_with(char::is_alphanumeric)
+        && !text.contains(['(', ')', '[', '<', '.'])
+        && !lower.contains("password")
+        && !usual.contains(&&lower[..])
+}
+
+/// Not a picture such as `logo@2x.png`.
+pub(super) fn email(text: &str) -> bool {
+    ![".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"].iter().any(|ending| text.ends_with(ending))
+}
+
 pub(super) fn has_digits<const LEAST: usize>(text: &str) -> bool {
     digits(text).len() >= LEAST
 }

@@ -3,8 +3,12 @@
 mod addresses;
 mod casing;
 mod checks;
+mod context;
+mod fields;
+mod json;
 mod names;
 mod patterns;
+mod plain;
 mod substitutes;
 
 use std::collections::BTreeMap;
@@ -15,7 +19,10 @@ use hone_kernels::Pool;
 use hone_models::Checkpoint;
 
 use self::casing::with_capitals;
+pub use self::fields::{field_types, type_of_field};
+use self::json::Json;
 use self::names::{Find, NATIONALITY, OTHER_NAME, Tagger};
+use self::plain::Plain;
 pub use self::substitutes::substitute;
 use crate::{Error, Result};
 
@@ -44,6 +51,11 @@ impl Detector {
         Vec::from_iter(self.known_types().into_iter().filter(|kind| wants(&self.wanted, kind)))
     }
 
+    /// Whether that type is to be treated, however it was found.
+    pub fn wants(&self, kind: &str) -> bool {
+        wants(&self.wanted, kind)
+    }
+
     fn known_types(&self) -> Vec<&str> {
         let named = self.tagger.iter().flat_map(|own| &own.types).map(String::as_str).filter(|kind| !kind.is_empty());
         let mut all = Vec::from_iter(named);
@@ -62,9 +74,10 @@ impl Detector {
             let having = Vec::from_iter(known.iter().filter(|kind| kind.split('_').any(|word| word == name)));
             let found =
                 known.iter().find(|kind| **kind == name).or(having.first().copied().filter(|_| having.len() == 1));
+            let more = if self.tagger.is_none() { ". Names need a model" } else { "" };
             found
                 .map(|&kind| kind.to_owned())
-                .ok_or_else(|| Error::Usage(format!("--types has {name}; choose from {}", known.join(", "))))
+                .ok_or_else(|| Error::Usage(format!("--types has {name}; choose from {}{more}", known.join(", "))))
         };
         let wanted = names.iter().map(named).collect::<Result<_>>()?;
         Ok(Self { wanted, ..self })
@@ -72,19 +85,24 @@ impl Detector {
 
     /// For each text, of any length, what it has: in order, and without overlaps.
     pub fn find(&mut self, texts: &[&str], pool: &Pool) -> Result<Vec<Vec<Span>>> {
-        let Some(tagger) = &mut self.tagger else {
-            return Ok(pool.map(texts, |text| spans([text; 2], Vec::new(), &self.wanted)));
+        let (plain, reader) = (pool.map(texts, |text| Plain::of(text)), self.tagger.as_ref().map(Tagger::reader));
+        let cased = pool
+            .map(&plain, |Plain { text, .. }| reader.map_or(Ok(text[..].into()), |reader| with_capitals(reader, text)));
+        let cased = cased.into_iter().collect::<Result<Vec<_>>>()?;
+        let names = match &mut self.tagger {
+            Some(tagger) => tagger.find(&Vec::from_iter(cased.iter().map(|own| &**own)))?,
+            None => vec![Vec::new(); texts.len()],
         };
-        let reader = tagger.reader();
-        let cased = pool.map(texts, |text| with_capitals(reader, text)).into_iter().collect::<Result<Vec<_>>>()?;
-        let names = tagger.find(&Vec::from_iter(cased.iter().map(|own| &**own)))?;
-        Ok(pool.map(names.into_iter().enumerate(), |(at, names)| spans([texts[at], &cased[at]], names, &self.wanted)))
+        let find =
+            |(at, names): (usize, _)| plain[at].in_original(spans([&plain[at].text, &cased[at]], names, &self.wanted));
+        Ok(pool.map(names.into_iter().enumerate(), find))
     }
 }
 
 /// What patterns alone find, on any thread.
 pub fn find_patterns(text: &str) -> Vec<Span> {
-    spans([text; 2], Vec::new(), &[])
+    let plain = Plain::of(text);
+    plain.in_original(spans([&plain.text; 2], Vec::new(), &[]))
 }
 
 fn wants(wanted: &[String], kind: &str) -> bool {
@@ -120,9 +138,13 @@ fn spans([text, cased]: [&str; 2], names: Vec<Find>, wanted: &[String]) -> Vec<S
 
 /// `text` with what `other` gives for each span and its words.
 pub fn replaced(text: &str, spans: &[Span], other: impl Fn(&str, &str) -> String) -> String {
-    let (mut result, mut done) = (String::new(), 0);
+    let (mut result, mut done, json) = (String::new(), 0, Json::of(text, spans));
     for Span { kind, bytes } in spans {
-        result.extend([&text[done..bytes.start], &other(kind, &text[bytes.clone()])]);
+        let other = match &json {
+            Some(json) => json.in_place_of(text, bytes, |value| other(kind, value)),
+            None => other(kind, &text[bytes.clone()]),
+        };
+        result.extend([&text[done..bytes.start], &other]);
         done = bytes.end;
     }
     result + &text[done..]

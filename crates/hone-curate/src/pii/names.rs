@@ -5,6 +5,7 @@ use std::ops::Range;
 use hone_engine::{Encoder, Resources, TextReader};
 use hone_models::{Checkpoint, Labels, Marked, Task};
 
+use super::context::follows;
 use crate::{Error, Result};
 
 /// Such models learn from single sentences, and miss more in a long passage.
@@ -149,8 +150,11 @@ fn joined(text: &str, mut words: Vec<Find>) -> Vec<Find> {
         range.start = untitled.filter(|rest| !rest.ends_with(char::is_alphanumeric)).map_or(range.start, str::len);
         names.push((kind, range));
     }
-    for name in names.iter_mut().filter(|name| name.0 == OTHER_NAME && is_nationality(&text[name.1.clone()])) {
-        name.0 = NATIONALITY.into();
+    for (kind, range) in names.iter_mut().filter(|name| name.0 == OTHER_NAME) {
+        let is_language = follows(&text[..range.start], &["in", "into"]);
+        if is_nationality(&text[range.clone()]) && !is_language {
+            *kind = NATIONALITY.into();
+        }
     }
     names
 }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::{Regex, RegexBuilder};
 
 use super::checks::{self, has_digits, phone};
+use super::context::is_something_else;
 
 /// A type, a pattern and a check. If the pattern has a group, that is the find and the rest is its cue.
 type Rule = (&'static str, &'static str, fn(&str) -> bool);
@@ -32,14 +33,19 @@ const RULES: &[Rule] = &[
         any,
     ),
     ("SECRET", r"\bsk-[\w-]{20,}", checks::secret),
-    ("SECRET", r"[a-z]://[^\s:/@]+:([^\s/@]+)@", any),
+    ("SECRET", r"[a-z]://[^\s:/@]*:([^\s/@]+)@", any),
     ("SECRET", r"\b(?:Bearer|Basic) ([\w.+/=-]{16,})", checks::secret),
     (
         "SECRET",
-        r#"(?i-u:passw(?:or)?d|pwd|secret|token|(?:api|access|secret|private)[ _-]?key)["']?(?: ?[:=] ?| is )["']?([^\s"',;]{5,}[^\s"',;.])"#,
+        r#"(?i-u:passw(?:or)?d|_pass|pwd|secret|token|(?:api|access|secret|private)[ _-]?key)["']?(?:{IS}| is )["']?([^\s"',;]{5,}[^\s"',;.])"#,
         checks::secret,
     ),
-    ("EMAIL_ADDRESS", r"[\p{Latin}\d_][\p{Latin}\w.%+'-]*@(?:[\p{Latin}\d-]+\.)+[A-Za-z]{2,}", any),
+    (
+        "SECRET",
+        r#"(?m)(?i-u:passw(?:or)?d|_pass)["']?{IS}["']?([^\s"',;]{3,}[^\s"',;.:])(?:["']|\.?[ \r]*$)"#,
+        checks::password,
+    ),
+    ("EMAIL_ADDRESS", r"[{LETTER}\d_][{LETTER}\w.%+'-]*@(?:[{LETTER}\d-]+\.)+[A-Za-z\p{Cyrillic}]{2,}", checks::email),
     ("IBAN_CODE", r"\b[A-Za-z]{2}\d\d(?:[ -]?[A-Za-z0-9]{4}){2,7}(?:[ -]?[A-Za-z0-9]{1,3})?\b", checks::iban),
     ("CREDIT_CARD", r"\b(?:\d{12,19}|\d{4}(?:[ -]\d{3,6}){2,4})\b", checks::card),
     ("NATIONAL_ID", r"\b\d{3}-\d\d-\d{4}\b", checks::social_security),
@@ -73,7 +79,7 @@ const RULES: &[Rule] = &[
     ("PHONE_NUMBER", r"\+[1-9]\d{0,2}(?:[ .-]{0,2}\(\d{1,4}\))?(?:[ .-]?\d{1,12}){1,6}{EXTENSION}\b", phone::<8>),
     (
         "PHONE_NUMBER",
-        r"(?:\b(?:00)?1[ .-])?(?:\(\d{3}\)[ .-]?|\b\d{3}[ .-])\d{3}[.-]\d{4}{EXTENSION}\b|\b[2-9]\d\d [2-9]\d\d \d{4}\b",
+        r"(?:\b(?:00)?1[ .-])?(?:\(\d{3}\)[ .-]?|\b\d{3}[ .-])\d{3}[.-]\d{4}{EXTENSION}\b|\b[2-9]\d\d [2-9]\d\d \d{4}\b|\b07\d{9}\b",
         any,
     ),
     ("PHONE_NUMBER", r"(?:\(0?\d{2,4}\)[ .-]?\d{2,5}|\b0[1-9]\d{0,3})(?:[ ./-]\d{2,8}){1,4}\b", phone::<9>),
@@ -95,7 +101,7 @@ const RULES: &[Rule] = &[
     ),
     (
         "ADDRESS",
-        r"\b(?:(?:P\.? ?O\.? |Post )?Box|[Aa]pt\.?|[Aa]partment|[Ss]uite|Flat|PSC|Postbox|Postfach) #?\d{1,6}[A-Z]?\b|\b[AFD]PO,? A[AEP] \d{5}\b",
+        r"\bBox \d{3,6}\b|\b(?:(?:P\.? ?O\.? |Post )Box|[Aa]pt\.?|[Aa]partment|[Ss]uite|Flat|PSC|Postbox|Postfach) #?\d{1,6}[A-Z]?\b|\b[AFD]PO,? A[AEP] \d{5}\b",
         any,
     ),
     ("POSTCODE", r"(?i-u:\bzip|post(?:al)? ?code)[^\d\n]{1,16}?\b(\d{3,6}(?:[ -]\d{2,4})?)\b", any),
@@ -105,12 +111,15 @@ const RULES: &[Rule] = &[
     ("AGE", r"(?i-u:\bage[d:]?(?: of| is)?|\bturn(?:ed|s|ing)) (\d{1,2})\b", any),
 ];
 
-const PARTS: [(&str, &str); 7] = [
+const PARTS: [(&str, &str); 9] = [
     (
         "{MONTH}",
         r"(?:January|February|March|April|May|June|July|August|September|October|November|December|(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\.?)",
     ),
     ("{EXTENSION}", r"(?: ?(?:x|ext\.? ?)\d{1,5})?"),
+    ("{IS}", r"[ \t]*[:=][ \t]*"),
+    // Scripts without spaces would take the words around an address too.
+    ("{LETTER}", r"\p{Latin}\p{Cyrillic}\p{Greek}"),
     ("{NAME}", r"\p{Lu}[\p{L}'’.-]*"),
     (
         "{STREET}",
@@ -131,34 +140,33 @@ static COMPILED: LazyLock<Vec<Regex>> = LazyLock::new(|| {
         .collect()
 });
 
+/// In a name such as `ip_10.0.0.1`, where a pattern would see no edge.
+static JOINT: LazyLock<Regex> = LazyLock::new(|| Regex::new("([a-z])_([0-9])").expect("it is valid"));
+
 pub(super) fn types() -> impl Iterator<Item = &'static str> {
     RULES.iter().map(|rule| rule.0)
-}
-
-/// Whether a number goes on beyond `found`, as in `1.2.3.4.5`, or is a version's.
-fn is_part_of_more(text: &str, found: &Range<usize>) -> bool {
-    let (before, after) = (&text.as_bytes()[..found.start], &text.as_bytes()[found.end..]);
-    let is_version = [&b"ersion "[..], b"ersion: ", b"=="].iter().any(|word| before.ends_with(word));
-    is_version || matches!(before, [.., b'0'..=b'9', b'.' | b'-']) || matches!(after, [b'.' | b'-', b'0'..=b'9', ..])
 }
 
 /// Those of the types that are `wanted`, the surest first. They may overlap. Names are looked for in `cased`.
 pub(super) fn find([text, cased]: [&str; 2], wanted: impl Fn(&str) -> bool) -> Vec<(&'static str, Range<usize>)> {
     let (mut found, has_digit) = (Vec::new(), text.bytes().any(|byte| byte.is_ascii_digit()));
+    let parted = JOINT.replace_all(text, "$1 $2");
     let needs_no_digit = |kind: &str| ["SECRET", "EMAIL_ADDRESS", "URL"].contains(&kind);
     for (&(kind, _, check), pattern) in
         RULES.iter().zip(&*COMPILED).filter(|(rule, _)| wanted(rule.0) && (has_digit || needs_no_digit(rule.0)))
     {
-        let text = if ["ADDRESS", "DATE"].contains(&kind) { cased } else { text };
+        let text = match kind {
+            "ADDRESS" | "DATE" => cased,
+            "CREDIT_CARD" | "NATIONAL_ID" | "IP_ADDRESS" | "PHONE_NUMBER" => &parted,
+            _ => text,
+        };
         let (mut at, has_groups) = (0, ["IBAN_CODE", "CREDIT_CARD"].contains(&kind));
-        let is_number = ["CREDIT_CARD", "NATIONAL_ID", "IP_ADDRESS", "PHONE_NUMBER"].contains(&kind);
         while let Some(parts) = pattern.captures_at(text, at) {
             let own = parts.get(1).unwrap_or(parts.get_match());
             // Other numbers may stand right before or after one that is written in groups.
             let ends = own.as_str().rmatch_indices(' ').map(|(len, _)| own.start() + len).filter(|_| has_groups);
             let mut ranges = [own.end()].into_iter().chain(ends).map(|end| own.start()..end);
-            let range =
-                ranges.find(|range| check(&text[range.clone()]) && !(is_number && is_part_of_more(text, range)));
+            let range = ranges.find(|range| check(&text[range.clone()]) && !is_something_else(kind, text, range));
             at = range.as_ref().map_or(if has_groups { own.start() + 1 } else { own.end() }, |range| range.end);
             found.extend(range.map(|range| (kind, range)));
         }

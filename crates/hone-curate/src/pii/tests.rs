@@ -37,6 +37,24 @@ fn finds_end_where_they_should() {
     let key = ["AKIA", "IOSFODNN7EXAMPLE"].concat();
     for (text, expected) in [
         ("1234 4111 1111 1111 1111 123", "1234 [CREDIT_CARD] 123"),
+        ("é\u{a0}4111\u{a0}1111\u{202f}1111\u{a0}1111\u{a0}é", "é\u{a0}[CREDIT_CARD]\u{a0}é"),
+        (
+            "zoe\u{308}@example.org, 202\u{2011}555–0143, ａ＠ｂ．ｏｒｇ。",
+            "[EMAIL_ADDRESS], [PHONE_NUMBER], [EMAIL_ADDRESS]。",
+        ),
+        (
+            "4111111111111111-123, 10.0.0.1-10.0.0.9, ip_10.0.0.2",
+            "[CREDIT_CARD]-123, [IP_ADDRESS]-[IP_ADDRESS], ip_[IP_ADDRESS]",
+        ),
+        (
+            "SECRET_KEY  =  'abc123xyz'\nDB_PASS=letmein\nPassword:\tsunshine",
+            "SECRET_KEY  =  '[SECRET]'\nDB_PASS=[SECRET]\nPassword:\t[SECRET]",
+        ),
+        ("07911123456, иван@почта.рф, redis://:pw@db", "[PHONE_NUMBER], [EMAIL_ADDRESS], redis://:[SECRET]@db"),
+        (
+            r#"{"to": "Hi,\nzo\u00eb@example.org\ud83d\ude00", "phone":2025550143, "a@b.org": ["call", "555", 1]}"#,
+            r#"{"to": "Hi,\n[EMAIL_ADDRESS]\ud83d\ude00", "phone":"[PHONE_NUMBER]", "[EMAIL_ADDRESS]": ["call", "555", 1]}"#,
+        ),
         ("BE68 5390 0754 7034 from me", "[IBAN_CODE] from me"),
         (&format!("id={key}; password: hunter22."), "id=[SECRET]; password: [SECRET]."),
         ("db://root:pw@db.example.com/x", "db://root:[SECRET]@db.example.com/x"),
@@ -46,7 +64,48 @@ fn finds_end_where_they_should() {
         assert_eq!(mask(text), expected);
     }
     let plain = "Version 1.2.3.4 of 1.2.3.4.5 cost 1,250,000.50 in 1991 1992 1993 1994; the password is required, std::fmt, a[1::2].";
-    assert_eq!(mask(plain), plain);
+    let others = "In 2019 Supreme Court staff turned 90 degrees. Box 3 has logo@2x.png. The call returned 1234567. password: string";
+    assert_eq!([mask(plain), mask(others)], [plain, others]);
+}
+
+#[test]
+fn json_stays_json_whatever_is_found_in_it() {
+    let parts = [
+        "\n",
+        "\"",
+        "\\",
+        "é",
+        "\u{1}",
+        "a@b.org",
+        " phone ",
+        "555 0143",
+        "http://x",
+        "pwd=abc123",
+        "12 Elm",
+        " Street",
+    ];
+    let mut rng = fastrand::Rng::with_seed(5);
+    for _ in 0..1000 {
+        let [a, b] = [(); 2].map(|()| String::from_iter((0..rng.usize(..5)).map(|_| parts[rng.usize(..parts.len())])));
+        let text = serde_json::json!({&a[..]: [a, b, -2025550143, 4111111111111111u64], "z": b}).to_string();
+        let other = replaced(&text, &find_patterns(&text), |kind, value| substitute(kind, value, ""));
+        let read: serde_json::Value = serde_json::from_str(&other).expect(&other);
+        assert!(read["z"].is_string() && !other.contains("4111111111111111") && !other.contains("a@b.org"), "{other}");
+    }
+}
+
+#[test]
+fn a_field_is_known_by_the_end_of_its_name() {
+    for (path, value, kind) in [
+        ("user.homePhoneNumber", "5550143", Some("PHONE_NUMBER")),
+        ("ZIP Code", "02134", Some("POSTCODE")),
+        ("phones.0.last_name", "li", Some("PERSON")),
+        ("has_password", "TRUE", None),
+        ("phone_model", "X100", None),
+        ("hotel", "Room 5", None),
+    ] {
+        assert_eq!(type_of_field(path, value), kind, "{path}");
+    }
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use hone_report::{Plot, Series, Unit, preview};
 use serde_json::{Value, json};
 
-use super::Seen;
 use super::map::Sampled;
 use super::spread::{Lengths, Vocabulary};
+use super::{Seen, shown};
 use crate::duplicates::Groups;
-use crate::job::{Spool, Stored, Tally, share_text};
+use crate::job::{Spool, Stored, Tally, counted, share_text};
+use crate::words::{Grams, Map};
 use crate::{Findings, MinHash};
 
 const MOST_LABELS: usize = 10_000;
@@ -22,6 +23,8 @@ pub(super) struct Census {
     tokens: Lengths,
     vocabulary: Vocabulary,
     labels: Tally,
+    /// How each label is shown.
+    label_names: Map<String, String>,
     faults: Tally,
     bad_rows: Vec<String>,
     pub sampled: Vec<Sampled>,
@@ -43,14 +46,12 @@ impl Census {
             }
             return Ok(());
         }
-        let Seen { text, tokens, label } = serde_json::from_str(row.json)?;
+        let Seen { text, public, tokens, label } = serde_json::from_str(row.json)?;
         self.characters.add(text.chars().count() as u64);
-        self.words.add(self.vocabulary.add(&text));
+        let words = self.vocabulary.add(public.as_ref().unwrap_or(&text));
+        self.words.add(public.map_or(words, |_| Grams::of(&text).words() as u64));
         tokens.into_iter().for_each(|count| self.tokens.add(count as u64));
-        if let Some(label) = label.map(|own| if own.is_empty() { "(none)".into() } else { preview(&own) }) {
-            let has_room = self.labels.iter().len() < MOST_LABELS || self.labels.get(&label) > 0;
-            self.labels.add(if has_room { &label } else { "(others)" }, 1);
-        }
+        label.into_iter().for_each(|label| self.add_label(&label));
         if groups.first_of(row.number) != row.number {
             self.faults.add(if groups.is_exact(row.number) { "exact_duplicates" } else { "near_duplicates" }, 1);
         } else if let Some(rng) = &mut self.rng {
@@ -67,6 +68,20 @@ impl Census {
         Ok(())
     }
 
+    fn add_label(&mut self, label: &str) {
+        let (key, known) = (preview(label), self.label_names.len());
+        if known == MOST_LABELS && !self.label_names.contains_key(&key) {
+            return self.labels.add("(others)", 1);
+        }
+        // Labels that are masked alike are told apart by a number.
+        let name = self.label_names.entry(key).or_insert_with_key(|key| match shown(label) {
+            _ if key.is_empty() => "(none)".into(),
+            masked if masked != *key => format!("{masked} {}", known + 1),
+            plain => plain,
+        });
+        self.labels.add(name, 1);
+    }
+
     pub(super) fn describe(
         &self,
         spool: &Spool<'_>,
@@ -78,8 +93,10 @@ impl Census {
         findings.metric("rows", "Rows", Unit::Number, None, rows as f64);
         findings.facts(json!({"rows": rows, "conversations": chats}));
         findings.sheet.sentence(format!(
-            "{rows} rows: {} texts and {chats} conversations can be used.",
-            self.words.rows() - chats
+            "{}: {} and {} can be used.",
+            counted(rows, "row"),
+            counted(self.words.rows() - chats, "text"),
+            counted(chats, "conversation")
         ));
         self.describe_lengths(most_tokens, findings);
         self.describe_vocabulary(findings);

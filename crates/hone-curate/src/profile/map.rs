@@ -9,7 +9,7 @@ use super::shown;
 use crate::models::{self, Reader};
 use crate::vectors::{Vectors, layout};
 use crate::words::{Map, Set, each_word};
-use crate::{Findings, Result};
+use crate::{Findings, Result, pii};
 
 const LEAST_ROWS: usize = 10;
 const NEIGHBOURS: usize = 60;
@@ -53,7 +53,8 @@ fn rows_with_word<'a>(texts: impl Iterator<Item = &'a str>) -> Map<String, f64> 
     let mut counts = Map::default();
     for text in texts {
         let mut own = Set::default();
-        each_word(text, |word| own.extend(word.chars().all(char::is_alphabetic).then(|| word.to_owned())));
+        let text = pii::replaced(text, &pii::find_patterns(text), |_, _| " ".into());
+        each_word(&text, |word| own.extend(word.chars().all(char::is_alphabetic).then(|| word.to_owned())));
         own.into_iter().for_each(|word| *counts.entry(word).or_default() += 1.0);
     }
     counts

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use self::census::Census;
 use crate::curate::{BATCH_ROWS, content_of};
-use crate::duplicates::{Groups, Keys, Printer};
+use crate::duplicates::{Groups, Printer};
 use crate::job::{Entry, Input, Job, Spool, Terms};
 use crate::models::count_tokens;
 use crate::texts::Content;
@@ -39,6 +39,8 @@ pub struct Profiling {
 #[derive(Serialize, Deserialize)]
 struct Seen {
     text: String,
+    /// The text without its personal data, if it has any.
+    public: Option<String>,
     tokens: Option<usize>,
     label: Option<String>,
 }
@@ -61,19 +63,16 @@ fn tokens_of(model: &Checkpoint, example: Example) -> Result<usize, hone_models:
 
 impl Profiling {
     fn examine(&self, row: &Row, label_field: Option<&str>, printer: &Printer) -> Result<Entry, String> {
-        let example = row.example(&self.source.fields)?;
+        let example = row.whole_example(&self.source.fields)?;
         let tokens = self.model.as_ref().map(|model| tokens_of(model, example.clone()));
         let (tokens, content) =
             (tokens.transpose().map_err(|error| format!("cannot be tokenized: {error}"))?, Content::of(example));
         if content.is_blank() {
             return Err(Example::EMPTY.into());
         }
-        let mut marks = Vec::from_iter(
-            [&content.text, &content.system]
-                .into_iter()
-                .flat_map(|text| pii::find_patterns(text))
-                .map(|own| format!("type {}", own.kind)),
-        );
+        let found = [&content.text, &content.system].map(|text| pii::find_patterns(text));
+        let public = (!found[0].is_empty()).then(|| pii::replaced(&content.text, &found[0], |_, _| " ".into()));
+        let mut marks = Vec::from_iter(found.iter().flatten().map(|own| format!("type {}", own.kind)));
         marks.sort();
         marks.dedup();
         let faults = [
@@ -84,11 +83,11 @@ impl Profiling {
         marks.extend(faults.into_iter().filter(|own| own.1).map(|own| own.0.into()));
         marks.push(format!("language {}", Language::of(&content.text).map_or("unclear", Language::name)));
         let (print, label) =
-            (printer.print(&content, Keys::default()), label_field.map(|name| row.label(name).unwrap_or_default()));
+            (printer.print(&content, None), label_field.map(|name| row.label(name).unwrap_or_default()));
         Ok(Entry {
             print,
             marks,
-            json: json!(Seen { text: content.text, tokens, label }).to_string(),
+            json: json!(Seen { text: content.text, public, tokens, label }).to_string(),
             ..Entry::default()
         })
     }

@@ -50,8 +50,9 @@ fn plain_turns(prompt: &[Value]) -> Option<(Option<&Value>, Vec<&Value>)> {
 }
 
 impl Layout {
-    fn fields(self, example: Example) -> Result<Value, &'static str> {
-        let (messages, Example::Exchange { prompt, response, rejected }) =
+    /// `last` is the message that the response is the text of.
+    fn fields(self, example: Example, last: Option<Value>) -> Result<Value, &'static str> {
+        let (mut messages, Example::Exchange { prompt, response, rejected }) =
             (example.messages().unwrap_or_default(), &example)
         else {
             return if self == Self::Text {
@@ -60,35 +61,40 @@ impl Layout {
                 Err("is a plain text, with no prompt or reply")
             };
         };
+        let has_more = |last: &Value| response.is_some() && last.as_object().is_some_and(|own| own.len() > 2);
+        let last = last.filter(has_more);
+        if let Some(last) = &last {
+            messages[prompt.len()] = last.clone();
+        }
         let single = plain_turns(prompt)
-            .filter(|(system, turns)| system.is_none() && turns.len() == 1)
+            .filter(|(system, turns)| system.is_none() && turns.len() == 1 && last.is_none())
             .map(|own| own.1[0].clone());
         // As TRL has them: texts for a single question, and otherwise messages throughout.
         let reply = |text: &String| {
             if single.is_some() { json!(text) } else { json!([{"role": "assistant", "content": text}]) }
         };
         let asked = single.clone().unwrap_or_else(|| prompt.iter().cloned().map(as_openai).collect());
-        let (response, no_reply) = (response.as_ref(), "does not end with the assistant's words");
+        let response = response.as_ref().ok_or("does not end with the assistant's words");
+        let chosen = response.map(|text| last.as_ref().map_or_else(|| reply(text), |last| json!([last])));
         let mut fields = match self {
             Self::Text => json!({"text": example.clone().into_text()}),
             Self::Openai => json!({"messages": Value::from_iter(messages.into_iter().map(as_openai))}),
             Self::Sharegpt => json!({"conversations": Value::from_iter(messages.iter().map(as_sharegpt))}),
+            Self::Alpaca if last.is_some() => return Err("has a reply with more than its text, such as its reasoning"),
             Self::Alpaca => {
                 let (system, turns) = plain_turns(prompt).ok_or("has tools, or turns that do not alternate")?;
                 let (last, earlier) = turns.split_last().expect("their number is odd");
-                let mut fields = json!({"instruction": last, "input": "", "output": response.ok_or(no_reply)?});
+                let mut fields = json!({"instruction": last, "input": "", "output": response?});
                 system.into_iter().for_each(|system| fields["system"] = system.clone());
                 if !earlier.is_empty() {
                     fields["history"] = json!(Vec::from_iter(earlier.chunks(2)));
                 }
                 fields
             }
-            Self::PromptCompletion => json!({"prompt": asked, "completion": reply(response.ok_or(no_reply)?)}),
+            Self::PromptCompletion => json!({"prompt": asked, "completion": chosen?}),
             Self::Preference => {
                 let rejected = rejected.as_ref().ok_or("has no rejected reply")?;
-                return Ok(
-                    json!({"prompt": asked, "chosen": reply(response.ok_or(no_reply)?), "rejected": reply(rejected)}),
-                );
+                return Ok(json!({"prompt": asked, "chosen": chosen?, "rejected": reply(rejected)}));
             }
         };
         rejected.iter().for_each(|rejected| fields["rejected"] = json!(rejected));
@@ -97,8 +103,8 @@ impl Layout {
 
     /// The row's other fields stay. The error goes on a sentence about the row.
     pub(super) fn apply(self, record: &Record, names: &FieldNames) -> Result<Record, String> {
-        let (example, mut record) = (record.row().example(names)?, record.clone());
-        let (old, fields) = (record.row().fields_of(&example, names), self.fields(example)?);
+        let (example, mut record) = (record.row().whole_example(names)?, record.clone());
+        let (old, fields) = (record.row().fields_of(&example, names), self.fields(example, record.row().reply(names))?);
         old.into_iter().for_each(|name| record.remove(name));
         for (key, value) in fields.as_object().cloned().unwrap_or_else(Map::new) {
             if record.row().fields.get(&key).is_some_and(|own| !own.is_null() && *own != value) {
@@ -119,7 +125,9 @@ impl Layout {
 
     pub(super) fn check(self, input: &Input) -> Result<()> {
         input.sample(|row| content_of(row, &input.source))?;
-        input.sample(|row| Ok(self.fields(row.example(&input.source.fields)?)?)).map(drop)
+        input
+            .sample(|row| Ok(self.fields(row.whole_example(&input.source.fields)?, row.reply(&input.source.fields))?))
+            .map(drop)
     }
 }
 

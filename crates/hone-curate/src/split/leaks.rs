@@ -52,10 +52,8 @@ pub fn check_leaks(
         part_of.push(part);
     }
     let terms = Terms::new("data split --check", json!({"group_by": group_field, "minhash": minhash}));
-    let (job, printer) = (
-        Job::start(Some(&input), terms, &Output::file(near, &[], true)?, resources)?,
-        Printer::new(true, Some(minhash), 0),
-    );
+    let (job, printer) =
+        (Job::start(Some(&input), terms, &Output::file(near, &[], true)?, resources)?, Printer::for_parts(minhash));
     let entry = |row: Unparsed| match row
         .parse()
         .ok()
@@ -104,7 +102,7 @@ pub fn check_leaks(
     let pairs = Vec::from_iter(listed.iter().map(|(row, first)| format!("{row} goes with {}", originals[first])));
     findings.sheet.list("The first leaks", &pairs[..pairs.len().min(MOST_SHOWN)]);
     findings.sheet.page_only(|sheet| sheet.list("More", &pairs[pairs.len().min(MOST_SHOWN)..]));
-    findings.method(format!("{minhash} Conversations with the same prompt count too."));
+    findings.method(format!("{minhash} Conversations with alike prompts count too."));
     if bad > 0 {
         findings.note(format!("{bad} rows could not be read, and were not compared."));
     }

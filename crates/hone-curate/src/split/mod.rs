@@ -17,8 +17,8 @@ use self::deal::{Copies, Counts, Member, deal};
 pub use self::layout::{Layout, convert};
 pub use self::leaks::check_leaks;
 use crate::curate::{BATCH_ROWS, content_of};
-use crate::duplicates::{Groups, Keys, Printer};
-use crate::job::{Dropped, Entry, Input, Job, Sink, Spool, Terms, share_text};
+use crate::duplicates::{Groups, Printer};
+use crate::job::{Dropped, Entry, Input, Job, Sink, Spool, Terms, counted, share_text};
 use crate::texts::Content;
 use crate::words::Map;
 use crate::{Destination, Error, Findings, MinHash, Result, Source};
@@ -73,7 +73,7 @@ fn print_of(row: &Row, source: &Source, group_field: Option<&String>, printer: &
     if content.text.trim().is_empty() {
         content.system = format!("{:?}", row.fields);
     }
-    Ok(printer.print(&content, Keys { ignores_replies: true, group: group.as_deref().filter(|own| !own.is_empty()) }))
+    Ok(printer.print(&content, group.as_deref().filter(|own| !own.is_empty())))
 }
 
 fn open(source: &Source, columns: &[&String]) -> Result<Input> {
@@ -151,9 +151,10 @@ impl Splitting {
         for (name, count) in PARTS.into_iter().zip(written) {
             findings.metric(name, &format!("Rows in {name}"), Unit::Number, None, count as f64);
         }
-        findings
-            .sheet
-            .sentence(format!("{} rows stayed with an earlier one that is alike or of their group.", dealt.tied));
+        findings.sheet.sentence(format!(
+            "{} stayed with an earlier one that is alike or of the same group.",
+            counted(dealt.tied as u64, "row")
+        ));
         if (0..3).any(|part| (totals[part] as f64 - self.shares[part] * all as f64).abs() > 0.02 * all as f64 + 1.0) {
             findings.note(format!(
                 "The shares are not quite as asked, since groups stay whole. The largest has {} rows.",
@@ -186,7 +187,7 @@ impl Splitting {
             findings
                 .note("The training part repeats rows, so validate on the validation part, and not on a share of it.");
         }
-        findings.method(format!("{} Conversations with the same prompt stay together too.", self.minhash));
+        findings.method(format!("{} Conversations with alike prompts stay together too.", self.minhash));
     }
 }
 
@@ -201,8 +202,7 @@ pub fn split(splitting: &Splitting, resources: Resources<'_>) -> Result<Findings
     let settings = json!({"shares": shares, "stratify": class_field, "group_by": group_field, "rebalance": balance, "layout": layout, "minhash": minhash});
     let job =
         Job::start(Some(&input), Terms { seed: *seed, ..Terms::new("data split", settings) }, &output, resources)?;
-    // The seed chooses the parts. Which rows are alike must not change with it, or a check would find others.
-    let printer = Printer::new(true, Some(*minhash), 0);
+    let printer = Printer::for_parts(*minhash);
     let spool = Spool::fill(&job, &mut input, [BATCH_ROWS, printer.bytes()], |batch| {
         Ok(job.map(batch, |row| splitting.entry(row, &printer)))
     })?;
@@ -240,7 +240,7 @@ pub fn split(splitting: &Splitting, resources: Resources<'_>) -> Result<Findings
         }
     })?;
     let written = [0, 1, 2].map(|part| sinks[part].as_ref().map_or(0, |sink| sink.rows));
-    let guarded = sinks.into_iter().flatten().map(|sink| sink.finish(destination)).sum::<Result<u64>>()?;
+    let guarded = sinks.into_iter().flatten().map(|sink| sink.finish(destination, &job)).sum::<Result<u64>>()?;
     let mut findings = job.findings(format!("{}, split", input.name()));
     dropped.finish(&mut findings, spool.rows, Path::new(DROPPED))?;
     if draft.join(DROPPED).metadata().is_ok_and(|facts| facts.len() == 0) {

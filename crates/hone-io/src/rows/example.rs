@@ -9,6 +9,8 @@ const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 const PROMPTS: [&str; 4] = ["prompt", "instruction", "question", "input"];
 /// What Alpaca and Dolly put after an instruction.
 const INPUTS: [&str; 2] = ["input", "context"];
+/// The prompts that such an input goes with, in a whole example.
+const ASKING: [&str; 3] = ["instruction", "prompt", "question"];
 const RESPONSES: [&str; 5] = ["chosen", "completion", "response", "output", "answer"];
 
 /// Columns that the user has named, in place of the usual ones.
@@ -53,19 +55,25 @@ fn message(role: &str, content: String) -> Value {
     json!({"role": role, "content": content})
 }
 
+/// The role in OpenAI's shape that a message's `role` or `from` stands for.
+pub fn role_of(speaker: &str) -> Option<&'static str> {
+    match &*speaker.trim().to_lowercase() {
+        "user" | "human" | "prompter" => Some("user"),
+        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "function_call" => Some("assistant"),
+        "system" | "developer" => Some("system"),
+        "tool" | "function" | "observation" => Some("tool"),
+        _ => None,
+    }
+}
+
 fn turn(value: &Value) -> Result<Value, String> {
     let fields = value.as_object().ok_or("has a message that is not an object")?;
     let either =
         |names: [&str; 2]| names.into_iter().find_map(|name| field(fields, name).filter(|value| !value.is_null()));
     let role = either(["role", "from"]).and_then(Value::as_str).ok_or("has a message without a role")?;
     let is_call = role.trim().eq_ignore_ascii_case("function_call");
-    let role = match &*role.trim().to_lowercase() {
-        "user" | "human" | "prompter" => "user",
-        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "function_call" => "assistant",
-        "system" | "developer" => "system",
-        "tool" | "function" | "observation" => "tool",
-        _ => return Err(format!("has a message from {role:.40?}, who is not the system, user, assistant or a tool")),
-    };
+    let role = role_of(role)
+        .ok_or_else(|| format!("has a message from {role:.40?}, who is not the system, user, assistant or a tool"))?;
     let content = match either(["content", "value"]) {
         Some(Value::Array(parts)) => {
             parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
@@ -136,13 +144,20 @@ impl Row {
         having(|value| !value.is_null() && value != "").or_else(|| having(|value| !value.is_null()))
     }
 
-    fn prompt(&self, named: Option<&str>) -> Result<Vec<Value>, String> {
+    /// The field with a text that goes after the prompt in the field `name`, if that is among the `asking`.
+    fn input_to(&self, name: &str, asking: &[&str]) -> Option<&'static str> {
+        let is_text = |name: &str| self.get(name).is_some_and(|own| text_of(&own).is_some());
+        let has_messages = || self.get(name).is_some_and(|own| self.unpacked(own)[0].is_object());
+        self.first_of(&INPUTS).filter(|input| asking.contains(&name) && is_text(input) && !has_messages())
+    }
+
+    fn prompt(&self, named: Option<&str>, asking: &[&str]) -> Result<Vec<Value>, String> {
         let Some(name) = named.or_else(|| self.first_of(&CONVERSATIONS)).or_else(|| self.first_of(&PROMPTS)) else {
             return Ok(Vec::new());
         };
         let mut turns = self.turns(name, "user")?;
         let filled = |names: &[&str]| self.text(self.first_of(names)?).ok().filter(|text| !text.trim().is_empty());
-        if let Some(input) = filled(&INPUTS).filter(|_| named.is_none() && name == "instruction") {
+        if let Some(input) = filled(self.input_to(name, asking).filter(|_| named.is_none()).as_slice()) {
             turns = vec![message("user", format!("{}\n\n{input}", self.text(name)?))];
         }
         if let Some(Value::Array(rounds)) =
@@ -159,7 +174,7 @@ impl Row {
         Ok(turns)
     }
 
-    /// The fields that an `example` of this row was read from.
+    /// The fields that the [whole `example`](Self::whole_example) of this row was read from.
     pub fn fields_of<'a>(&self, example: &Example, names: &'a FieldNames) -> Vec<&'a str> {
         if let Example::Text(_) = example {
             return vec![names.text.as_deref().unwrap_or("text")];
@@ -167,7 +182,8 @@ impl Row {
         let prompt =
             names.prompt.as_deref().or_else(|| self.first_of(&CONVERSATIONS)).or_else(|| self.first_of(&PROMPTS));
         let is_alpaca = names.prompt.is_none() && prompt == Some("instruction");
-        let alpaca = [self.first_of(&INPUTS), self.first_of(&["history"])].map(|name| name.filter(|_| is_alpaca));
+        let input = prompt.filter(|_| names.prompt.is_none()).and_then(|name| self.input_to(name, &ASKING));
+        let alpaca = [input, self.first_of(&["history"]).filter(|_| is_alpaca)];
         let response = names.response.as_deref().or_else(|| self.first_of(&RESPONSES));
         let others = [prompt, self.first_of(&["system"]), response, self.first_of(&["rejected"])];
         others.into_iter().chain(alpaca).flatten().collect()
@@ -175,9 +191,27 @@ impl Row {
 
     /// Recognises OpenAI's messages, ShareGPT, Alpaca, prompt and completion, chosen and rejected, and plain text.
     pub fn example(&self, names: &FieldNames) -> Result<Example, String> {
+        self.example_with(names, &["instruction"])
+    }
+
+    /// The same, with the `input` or `context` of any prompt, and not only of an instruction.
+    pub fn whole_example(&self, names: &FieldNames) -> Result<Example, String> {
+        self.example_with(names, &ASKING)
+    }
+
+    /// The message that an example's response is the text of, which may have more, such as its reasoning.
+    pub fn reply(&self, names: &FieldNames) -> Option<Value> {
+        let turns = match names.response.as_deref().or_else(|| self.first_of(&RESPONSES)) {
+            Some(name) => self.turns(name, "assistant"),
+            None => self.prompt(names.prompt.as_deref(), &[]),
+        };
+        turns.ok()?.pop()
+    }
+
+    fn example_with(&self, names: &FieldNames, asking: &[&str]) -> Result<Example, String> {
         let has_structure = *names != FieldNames::default() || self.first_of(&CONVERSATIONS).is_some();
         let response = names.response.as_deref().or_else(|| self.first_of(&RESPONSES));
-        let mut prompt = if names.text.is_some() { Vec::new() } else { self.prompt(names.prompt.as_deref())? };
+        let mut prompt = if names.text.is_some() { Vec::new() } else { self.prompt(names.prompt.as_deref(), asking)? };
         let is_text = !has_structure && (prompt.is_empty() || response.is_none()) && self.get("text").is_some();
         if let Some(name) = names.text.as_deref().or(is_text.then_some("text")) {
             let text = self.text_for(name, "--text-field")?;

@@ -14,7 +14,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use self::example::{Example, FieldNames};
+pub use self::example::{Example, FieldNames, role_of};
 pub use self::files::is_structured;
 pub use self::parquet::is_guarding_panics;
 pub use self::records::{Record, Records, Spoilt, Unparsed};

@@ -6,8 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use parquet::file::reader::SerializedFileReader;
+use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
+use parquet::schema::types::Type;
 
 use super::{Fault, Format, Place, Row};
 
@@ -36,6 +37,12 @@ pub(super) fn open(path: Arc<Path>, file: File) -> Result<Box<dyn Format>, Fault
     }
     let rows = guarded(|| Ok(RowIter::from_file_into(Box::new(SerializedFileReader::new(file)?))))?;
     Ok(Box::new(Parquet { path, rows, number: 0 }))
+}
+
+/// If it is a Parquet file. A pipe is not opened.
+pub(super) fn schema_of(path: &Path) -> Option<Arc<Type>> {
+    let file = path.is_file().then(|| File::open(path).ok())??;
+    guarded(|| Ok(SerializedFileReader::new(file)?.metadata().file_metadata().schema_descr().root_schema_ptr())).ok()
 }
 
 struct Parquet {

@@ -1,6 +1,6 @@
 //! CSV and TSV as spreadsheets save them.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io::{BufRead, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
@@ -109,6 +109,7 @@ pub(super) fn open(
         separator,
         quotes,
         header: Vec::new(),
+        names: Vec::new(),
         has_warned: false,
         spoilt: None,
     };
@@ -123,7 +124,24 @@ pub(super) fn open(
     if let Some(name) = wanted.iter().find(is_repeated) {
         return Err(Fault::Row(place, format!("has two columns named {name:?}; rename one")));
     }
+    table.names = if table.is_lenient() { distinct_names(&table.header) } else { table.header.clone() };
     Ok(Box::new(table))
+}
+
+/// Rows that are written out again must lose no column, so one without a name of its own gets its number.
+fn distinct_names(header: &[String]) -> Vec<String> {
+    let (given, mut seen) = (HashSet::<&String>::from_iter(header), HashSet::new());
+    let distinct = |(name, number)| {
+        if !String::is_empty(name) && seen.insert(name) {
+            return name.clone();
+        }
+        let mut other = format!("{}_{number}", if name.is_empty() { "column" } else { name });
+        while given.contains(&other) {
+            other.push('_');
+        }
+        other
+    };
+    header.iter().zip(1usize..).map(distinct).collect()
 }
 
 /// Takes out the spaces after separators, which would hide a quote from the parser.
@@ -210,6 +228,8 @@ struct Table {
     separator: u8,
     quotes: bool,
     header: Vec<String>,
+    /// Of the fields. A column without one is left out.
+    names: Vec<String>,
     has_warned: bool,
     spoilt: Option<String>,
 }
@@ -316,8 +336,10 @@ impl Format for Table {
             if self.header.len() > 1 && names.eq(&self.header) {
                 continue;
             }
-            let fields = self.header.iter().cloned().zip(cells.into_iter().map(Into::into));
-            let fields = fields.filter(|(name, _)| !name.is_empty()).collect();
+            let fields = self.names.iter().zip(cells).zip(&self.header);
+            let fields =
+                fields.filter(|((name, cell), given)| !(name.is_empty() || given.is_empty() && cell.trim().is_empty()));
+            let fields = fields.map(|((name, cell), _)| (name.clone(), cell.into())).collect();
             return Ok(Some(Row { place, fields, separator: Some(self.separator) }));
         }
     }

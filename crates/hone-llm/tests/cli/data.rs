@@ -201,6 +201,58 @@ fn redaction_masks_substitutes_or_lists() {
     assert!(emails[0] == emails[1] && !text.contains(emails[0]) && !second.contains(emails[0]), "{first}");
 }
 
+#[test]
+fn redaction_knows_tool_calls_and_columns() {
+    let scratch = Scratch::new();
+    let row = |email: &str| {
+        let call = json!({"name": "send", "arguments": json!({"body": format!("Hi,\n{email}")}).to_string()});
+        let message = json!({"role": "assistant", "tool_calls": [{"id": "call_2025550143", "type": "function", "function": call}]});
+        json!({"messages": [message], "mail": {"from": email, "type": email}})
+    };
+    scratch.write_rows("in.jsonl", [row("ann@example.org")]);
+    scratch.run("data redact in.jsonl -o out.jsonl --no-model --all-fields");
+    assert_eq!(scratch.rows("out.jsonl"), [row("[EMAIL_ADDRESS]")]);
+
+    scratch.write("in.csv", ",text,SSN,note,note,\n7,Hi,219099999,a,b,\n");
+    assert_eq!(scratch.json("data redact in.csv -o out.csv --no-model")["untreated_fields"], json!({"SSN": 1}));
+    scratch.run("data redact in.csv -o out.csv --no-model --all-fields");
+    assert_eq!(scratch.text("out.csv"), "column_1,text,SSN,note,note_5\n7,Hi,[NATIONAL_ID],a,b\n");
+    scratch.write("in.csv", "Ann,ann@example.org\nBo,bo@example.org\n");
+    scratch.assert_refused("data redact in.csv -o out.csv --no-model --all-fields", 1, "header with personal data");
+}
+
+#[test]
+fn rows_that_differ_in_a_sign_or_a_context_are_not_duplicates() {
+    let scratch = Scratch::new();
+    let asked = |seed| json!({"question": "Who came?", "context": page(seed, 3), "answer": "The doctor."});
+    let short = ["What is 3+5?", "What is 3-5?", "what is 3+5"].map(|text| json!({"text": text}));
+    scratch.write_rows("in.jsonl", short.into_iter().chain([asked(0), asked(1)]));
+    scratch.run("data curate in.jsonl -o out.jsonl");
+    assert_eq!(scratch.dropped("out.jsonl"), ["3 near_duplicate"]);
+}
+
+#[test]
+fn labelled_texts_and_transcripts_are_spared_the_rules_for_pages() {
+    let scratch = Scratch::new();
+    let transcript = |seed| json!({"text": format!("### Human: {{x}}? ### Assistant: {}", page(seed, 9))});
+    let review = |seed| json!({"text": page(seed, 9).replace('.', ""), "label": 1});
+    for rows in [[0, 1].map(transcript), [0, 1].map(review)] {
+        scratch.write_rows("in.jsonl", rows);
+        assert_eq!(scratch.json("data curate in.jsonl -o out.jsonl")["rows_kept"], 2);
+    }
+}
+
+#[test]
+fn alike_prompts_leak_whatever_their_replies() {
+    let scratch = Scratch::new();
+    scratch.write_rows("a.jsonl", [chat("What is the capital of Peru?", &page(0, 9)), chat(&page(1, 5), &page(2, 9))]);
+    let others = ["what is the capital of peru", &(page(1, 5) + " Thanks."), "And of Chad?"];
+    scratch.write_rows("b.jsonl", others.iter().zip(3..).map(|(asked, seed)| chat(asked, &page(seed, 9))));
+    let found: Value =
+        serde_json::from_slice(&scratch.finish("data split a.jsonl b.jsonl --check --json").stdout).unwrap();
+    assert_eq!(after(&found, "leaks"), 2.0);
+}
+
 fn labelled(scratch: &Scratch) {
     let row = |id: u64| {
         let text = page(id % 360, 10) + if id >= 360 { " Again." } else { "" };
@@ -260,6 +312,15 @@ fn a_conversation_comes_back_through_every_layout_and_kind_of_file() {
         }
     }
     scratch.assert_refused("data convert in.jsonl --layout preference -o out.jsonl", 1, "no rejected reply");
+
+    row["messages"][2]["reasoning_content"] = "Hm.".into();
+    scratch.write_rows("in.jsonl", [row.clone()]);
+    for layout in ["sharegpt", "prompt-completion"] {
+        scratch.run(&format!("data convert in.jsonl --layout {layout} -o other.jsonl"));
+        scratch.run("data convert other.jsonl --layout openai -o back.jsonl");
+        assert_eq!(scratch.rows("back.jsonl"), [row.clone()], "{layout}");
+    }
+    scratch.assert_refused("data convert in.jsonl --layout alpaca -o out.jsonl", 1, "such as its reasoning");
 }
 
 #[test]
@@ -278,6 +339,12 @@ fn a_profile_counts_what_was_planted() {
     assert!(report["map"]["rows"] == 362 && report["map"]["clusters"][1].is_object());
     let page = scratch.text("in-profile.report.html");
     assert!(page.contains("<svg") && !["<i>", "<script>alert", "ann@"].iter().any(|text| page.contains(text)));
+
+    scratch
+        .write_rows("odd.jsonl", ["zed@example.org", "zoe@example.org"].map(|own| json!({"text": own, "label": own})));
+    let report = scratch.json("data profile odd.jsonl");
+    assert_eq!(report["labels"]["counts"], json!({"[EMAIL_ADDRESS] 1": 1, "[EMAIL_ADDRESS] 2": 1}));
+    assert!(report["lengths"]["words"]["total"] == 6 && !report.to_string().contains("zed"));
 }
 
 #[test]

@@ -169,7 +169,7 @@ impl Chat {
         }
         let built = self.built(&row)?;
         row.fields.extend(built.map(|prompt| (BUILT.to_owned(), prompt.into())));
-        let (mut prompt, response, rejected) = match row.example(&self.names) {
+        let (mut prompt, response, rejected) = match row.whole_example(&self.names) {
             Ok(Example::Text(text)) => return Ok(Err(text)),
             Ok(Example::Exchange { prompt, response, rejected }) => (prompt, response, rejected),
             Err(problem) => {

@@ -2,10 +2,11 @@
 
 mod columns;
 mod parquet;
+mod stored;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::value::RawValue;
@@ -119,8 +120,9 @@ impl FileKind {
     }
 
     /// Replaces the JSON lines at `path` with a file of this kind. If it `guards`, a table's cells that a spreadsheet
-    /// would take for formulas get an apostrophe in front; it gives how many did.
-    pub fn convert(self, path: &Path, guards: bool) -> Result<u64, Error> {
+    /// would take for formulas get an apostrophe in front; it gives how many did. Parquet takes its types from the
+    /// first of the `sources` that is Parquet too.
+    pub fn convert(self, path: &Path, sources: &[PathBuf], guards: bool) -> Result<u64, Error> {
         if (self.shape, self.packing) == (Shape::Lines, Packing::None) {
             return Ok(0);
         }
@@ -128,7 +130,10 @@ impl FileKind {
         let written = File::create(&other).and_then(|file| {
             let mut out = BufWriter::new(&file);
             let guarded = match self.packing {
-                _ if self.shape == Shape::Parquet => parquet::write(path, &mut out).map(|()| 0),
+                _ if self.shape == Shape::Parquet => {
+                    let schema = sources.iter().find_map(|source| super::parquet::schema_of(source));
+                    parquet::write(path, schema, &mut out).map(|()| 0)
+                }
                 Packing::None => self.write_text(path, &mut out, guards),
                 Packing::Gzip => {
                     let mut packer = flate2::write::GzEncoder::new(&mut out, flate2::Compression::default());

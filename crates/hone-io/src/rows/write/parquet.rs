@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical};
-use parquet::column::writer::ColumnWriter;
-use parquet::data_type::ByteArray;
+use parquet::column::writer::{ColumnWriter, ColumnWriterImpl};
+use parquet::data_type::DataType;
 use parquet::errors::Result;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
@@ -14,7 +14,7 @@ use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::columns::Column;
-use super::{MAX_COLUMNS, each_line, too_wide};
+use super::{MAX_COLUMNS, each_line, stored, too_wide};
 
 const GROUP_BYTES: usize = 16 << 20;
 
@@ -31,6 +31,14 @@ fn type_of(name: &str, column: &Column) -> Result<Arc<Type>> {
             let items = group("list", Repetition::REPEATED, vec![type_of("element", item)?]).build()?;
             group(name, Repetition::OPTIONAL, vec![items.into()]).with_logical_type(Some(LogicalType::List)).build()
         }
+        (Column::Kept(source, _), _) => {
+            let Type::PrimitiveType { basic_info, physical_type, type_length, scale, precision } = &**source else {
+                unreachable!("only single values are kept")
+            };
+            let own = leaf(*physical_type).with_length(*type_length).with_scale(*scale).with_precision(*precision);
+            let logical = basic_info.logical_type_ref().cloned();
+            own.with_converted_type(basic_info.converted_type()).with_logical_type(logical).build()
+        }
         (Column::Truth, _) => leaf(Physical::BOOLEAN).build(),
         (Column::Whole { .. }, _) => leaf(Physical::INT64).build(),
         (Column::Float, _) => leaf(Physical::DOUBLE).build(),
@@ -44,6 +52,18 @@ struct Leaf {
     values: Vec<Value>,
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
+}
+
+impl Leaf {
+    fn write<T: DataType>(
+        &self,
+        writer: &mut ColumnWriterImpl<'_, T>,
+        stored: impl Fn(&Type, &Value) -> Option<T::T>,
+    ) -> Result<usize> {
+        let column = writer.get_descriptor().self_type();
+        let values = Vec::from_iter(self.values.iter().filter_map(|value| stored(column, value)));
+        writer.write_batch(&values, Some(&self.definitions), Some(&self.repetitions))
+    }
 }
 
 /// Parquet's two levels at some place in a row, and how many lists are around it.
@@ -92,34 +112,38 @@ fn write_group<W: Write + Send>(writer: &mut SerializedFileWriter<W>, leaves: &m
         return Ok(());
     }
     let mut group = writer.next_row_group()?;
-    for Leaf { values, definitions, repetitions } in leaves.iter_mut().map(std::mem::take) {
+    for leaf in leaves.iter_mut().map(std::mem::take) {
         let mut column = group.next_column()?.expect("there is a column for each leaf");
-        let (values, defined, repeated) = (values.iter(), Some(&definitions[..]), Some(&repetitions[..]));
-        let bytes =
-            |value: &Value| ByteArray::from(value.as_str().map_or_else(|| value.to_string(), Into::into).into_bytes());
         match column.untyped() {
-            ColumnWriter::BoolColumnWriter(own) => {
-                own.write_batch(&Vec::from_iter(values.filter_map(Value::as_bool)), defined, repeated)
-            }
-            ColumnWriter::Int64ColumnWriter(own) => {
-                own.write_batch(&Vec::from_iter(values.filter_map(Value::as_i64)), defined, repeated)
-            }
-            ColumnWriter::DoubleColumnWriter(own) => {
-                own.write_batch(&Vec::from_iter(values.filter_map(Value::as_f64)), defined, repeated)
-            }
+            ColumnWriter::BoolColumnWriter(own) => leaf.write(own, |_, value| value.as_bool()),
+            ColumnWriter::Int32ColumnWriter(own) => leaf.write(own, |of, value| Some(stored::whole(of, value)? as i32)),
+            ColumnWriter::Int64ColumnWriter(own) => leaf.write(own, |of, value| Some(stored::whole(of, value)? as i64)),
+            ColumnWriter::Int96ColumnWriter(own) => leaf.write(own, |_, value| stored::day_and_time(value)),
+            ColumnWriter::FloatColumnWriter(own) => leaf.write(own, |_, value| stored::single(value)),
+            ColumnWriter::DoubleColumnWriter(own) => leaf.write(own, |_, value| value.as_f64()),
             ColumnWriter::ByteArrayColumnWriter(own) => {
-                own.write_batch(&Vec::from_iter(values.map(bytes)), defined, repeated)
+                leaf.write(own, |of, value| Some(stored::bytes(of, value)?.into()))
             }
-            _ => unreachable!("the schema has no other types"),
+            ColumnWriter::FixedLenByteArrayColumnWriter(own) => {
+                leaf.write(own, |of, value| Some(stored::bytes(of, value)?.into()))
+            }
         }?;
         column.close()?;
     }
     group.close().map(drop)
 }
 
-pub(super) fn write(lines: &Path, out: impl Write + Send) -> io::Result<()> {
+/// A column keeps the type that it has in the schema `source`, if all its values fit that.
+pub(super) fn write(lines: &Path, source: Option<Arc<Type>>, out: impl Write + Send) -> io::Result<()> {
     let mut rows = Column::Null;
-    each_line(lines, |line| serde_json::from_str(line).map(|row| rows.widen(&row)).map_err(Into::into))?;
+    let widen = |rows: &mut Column| {
+        each_line(lines, |line| serde_json::from_str(line).map(|row| rows.widen(&row)).map_err(Into::into))
+    };
+    widen(&mut rows)?;
+    if let Some(source) = source {
+        rows.adopt(&source);
+        widen(&mut rows)?;
+    }
     if rows == Column::Mixed || rows.leaves() > MAX_COLUMNS {
         return Err(too_wide());
     }

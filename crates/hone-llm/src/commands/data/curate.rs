@@ -7,8 +7,13 @@ use crate::Result;
 use crate::computing::DeviceArgs;
 use crate::options::{Usage, between, one_of, within};
 
-const KINDS: &[(&str, Kind)] =
-    &[("web", Kind::Web), ("chat", Kind::Chat), ("short", Kind::Short), ("code", Kind::Code)];
+const KINDS: &[(&str, Kind)] = &[
+    ("web", Kind::Web),
+    ("chat", Kind::Chat),
+    ("short", Kind::Short),
+    ("code", Kind::Code),
+    ("labelled", Kind::Labelled),
+];
 
 #[derive(Clone)]
 struct Stages(Vec<Stage>);
