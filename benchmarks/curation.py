@@ -54,7 +54,10 @@ def run_datatrove(corpus: Path, work: Path, seed: int) -> dict[int, str]:
     from datatrove.pipeline.writers import JsonlWriter
 
     shutil.rmtree(work, ignore_errors=True)
-    config, at = minhash.MinhashConfig(seed=seed), lambda name: str(work / name)
+    config = minhash.MinhashConfig(seed=seed)
+
+    def at(name: str) -> str:
+        return str(work / name)
 
     def writer(name: str) -> Any:
         return JsonlWriter(at(name), compression=None)
@@ -101,7 +104,9 @@ def beside_datatrove(args: argparse.Namespace) -> None:
     print(f"{len(texts)} documents, {megabytes:.1f} MB; datatrove drops {len(theirs)} and hone {len(ours)}")
     print(f"datatrove {megabytes / slow:.2f} MB/s, hone {megabytes / fast:.1f} MB/s: {slow / fast:.0f}x")
     print(f"the same verdict on {agreement(ours, theirs):.2%}")
-    print(*(f"datatrove agrees with itself under another seed on {agreement(own, theirs):.2%}" for own in verdicts[1:2]))
+    print(
+        *(f"datatrove agrees with itself under another seed on {agreement(own, theirs):.2%}" for own in verdicts[1:2])
+    )
     for name, dropped in [("datatrove", theirs), ("hone", ours)]:
         print(f"{name} has {len(set(dropped.values()))} reasons:", dict(Counter(dropped.values()).most_common()))
     print("differences:", Counter((theirs.get(at), ours.get(at)) for at in theirs.keys() ^ ours.keys()).most_common())

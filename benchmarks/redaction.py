@@ -23,7 +23,11 @@ def score(marked: list[Any], word: str) -> tuple[float, float, dict[str, str]]:
     found, all_of, false = Counter[str](), Counter[str](), 0
     for row in marked:
         for start, end in (match.span() for match in re.finditer(word, row["full_text"])):
-            kinds = [own["entity_type"] for own in row["spans"] if own["start_position"] < end and start < own["end_position"]]
+            kinds = [
+                own["entity_type"]
+                for own in row["spans"]
+                if own["start_position"] < end and start < own["end_position"]
+            ]
             is_found = any(own["start"] < end and start < own["end"] for own in row["pii"])
             all_of.update(kinds[:1])
             found.update(kinds[:1] * is_found)

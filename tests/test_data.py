@@ -8,16 +8,18 @@ import random
 
 import pyarrow.parquet
 import pytest
-from conftest import REAL_MODEL, write_rows
 from tokenizers import Tokenizer
 
+from conftest import REAL_MODEL, write_rows
 from curation import rows
 
 ROWS = [
     {"text": 'a, "b"\nc é', "id": 2**53 + 1, "score": 0.5, "ok": True, "tags": ["x"], "meta": {"n": 1}},
     {"text": "=SUM(A1)", "id": None, "score": 2, "ok": False, "tags": [], "meta": {"n": None}},
 ]
-SENTENCES = [f"Take {dose} mg of hydrochlorothiazide with your {meal}." for dose in range(60) for meal in ["tea", "lunch"]]
+SENTENCES = [
+    f"Take {dose} mg of hydrochlorothiazide with your {meal}." for dose in range(60) for meal in ["tea", "lunch"]
+]
 
 
 def test_tables_open_in_arrow_and_python(hone, tmp_path):

@@ -21,9 +21,11 @@ pub(super) fn is_object(line: &[u8]) -> bool {
 pub(super) fn open(path: Arc<Path>, mut text: Text, is_one_value: bool) -> Result<Box<dyn Format>, Fault> {
     let start = text.fill_buf()?.trim_ascii();
     let mut lines = start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
-    let (first, has_more) = (lines.next().unwrap_or_default(), lines.next().is_some());
+    let (first, second) = (lines.next().unwrap_or_default(), lines.next());
+    // If another object starts after a lone brace, that was a row cut short.
+    let is_indented = first == b"{" && !second.is_some_and(|line| line.starts_with(b"{"));
     let (is_whole, is_list) = (serde_json::from_slice::<Value>(first).is_ok(), first.starts_with(b"["));
-    if (is_whole && has_more) || !(is_list || first == b"{" || is_one_value) {
+    if (is_whole && second.is_some()) || !(is_list || is_indented || is_one_value) {
         return Ok(Box::new(JsonLines(Lines::of(path, text))));
     }
     let mut values =
