@@ -14,8 +14,7 @@ const LONGEST_NAME: usize = 40;
 
 /// A greeting or an introduction, and the two words that may be a name after it.
 static INTRODUCED: LazyLock<Regex> = LazyLock::new(|| {
-    let cue =
-        r"i am|i'm|i’m|name is|name:|this is|call me|dear|hi|hello|(?:thanks|thank you|regards|cheers|sincerely|best),";
+    let cue = r"i am|i'm|i’m|name is|name:|call me|dear|hi|(?:thanks|thank you|regards|cheers|sincerely|best),";
     Regex::new(&format!(r"(?i)(?-u:\b)(?:{cue})\s+(\p{{L}}+(?: \p{{L}}+)?)")).expect("it is valid")
 });
 

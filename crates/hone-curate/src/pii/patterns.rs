@@ -42,7 +42,7 @@ const RULES: &[Rule] = &[
     ),
     (
         "SECRET",
-        r#"(?m)(?i-u:passw(?:or)?d|_pass)["']?{IS}["']?([^\s"',;]{3,}[^\s"',;.:])(?:["']|\.?[ \r]*$)"#,
+        r#"(?m)(?:(?i-u:passw(?:or)?d)|_PASS)["']?{IS}["']?([^\s"',;]{3,}[^\s"',;.:])(?:["']|\.?[ \r]*$)"#,
         checks::password,
     ),
     ("EMAIL_ADDRESS", r"[{LETTER}\d_][{LETTER}\w.%+'-]*@(?:[{LETTER}\d-]+\.)+[A-Za-z\p{Cyrillic}]{2,}", checks::email),

@@ -64,7 +64,7 @@ fn finds_end_where_they_should() {
         assert_eq!(mask(text), expected);
     }
     let plain = "Version 1.2.3.4 of 1.2.3.4.5 cost 1,250,000.50 in 1991 1992 1993 1994; the password is required, std::fmt, a[1::2].";
-    let others = "In 2019 Supreme Court staff turned 90 degrees. Box 3 has logo@2x.png. The call returned 1234567. password: string";
+    let others = "In 2019 Supreme Court staff turned 90 degrees. Box 3 has logo@2x.png. The call returned 1234567. password: string\nfirst_pass = result";
     assert_eq!([mask(plain), mask(others)], [plain, others]);
 }
 
