@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
 
@@ -30,9 +30,9 @@ def bf16_tensors(path: Path) -> Iterator[tuple[str, NDArray[np.float32]]]:
 
 
 def convert(model: str, output: Path) -> None:
-    folder = Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]))
     config, tokenizer, settings = (
-        json.loads((folder / name).read_bytes()) for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
+        json.loads(Path(hf_hub_download(model, name)).read_bytes())
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
     )
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(output, "llama")
@@ -61,7 +61,7 @@ def convert(model: str, output: Path) -> None:
     writer.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, values in bf16_tensors(folder / "model.safetensors"):
+    for name, values in bf16_tensors(Path(hf_hub_download(model, "model.safetensors"))):
         if count := heads.get(name.split(".")[-2]):
             # GGUF keeps rotary pairs adjacent.
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
