@@ -149,7 +149,7 @@ pub struct Learner {
 }
 
 impl Learner {
-    fn set_value(&mut self, id: WeightId, values: Vec<f32>) -> Result<()> {
+    pub(crate) fn set_value(&mut self, id: WeightId, values: Vec<f32>) -> Result<()> {
         let Some(rounding) = self.blueprint.roundings.get(&self.blueprint.backward.graph.weight(id).name) else {
             return Ok(self.tape.write(id, Part::Value, values)?);
         };

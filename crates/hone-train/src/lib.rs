@@ -20,7 +20,7 @@ mod search;
 mod settings;
 mod trial;
 
-pub use healing::Healing;
+pub use healing::{Healed, Healing};
 pub use hone_engine::Resources;
 pub use hone_report::{Output, metric};
 pub use job::{Outcome, distill, tune};

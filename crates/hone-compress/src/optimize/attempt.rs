@@ -11,7 +11,7 @@ use hone_io::{IoContext, WorkFolder};
 use hone_kernels::Scales;
 use hone_models::{Checkpoint, gguf, with_one_format};
 use hone_report::{FileRecord, Report};
-use hone_train::Healing;
+use hone_train::{Healed, Healing};
 use serde::{Deserialize, Serialize};
 
 use super::{Effort, Goal, Job};
@@ -57,6 +57,7 @@ pub(super) struct Training {
     /// On the held-out text, before and after.
     pub kl: [f64; 2],
     pub losses: Vec<f64>,
+    pub share: f32,
     pub seconds: f64,
 }
 
@@ -291,7 +292,8 @@ impl Job<'_> {
             tokens: self.request.amounts().training,
             seed: self.request.text.seed,
         };
-        let ((model, losses), path) = (healing.run(ground.work, resources)?, ground.work.path().join("trained.gguf"));
+        let Healed { model, losses, share } = healing.run(ground.work, resources)?;
+        let path = ground.work.path().join("trained.gguf");
         { model }.write_gguf(&path)?;
         let seconds = started.elapsed().as_secs_f64();
         let (model, measured) = self.reload(ground, &path)?;
@@ -302,7 +304,7 @@ impl Job<'_> {
             start.measured.divergence = measured.divergence;
             start.checks = limits.check(start.found);
         }
-        Ok(Attempt { training: Some(Training { kl, losses, seconds }), ..start })
+        Ok(Attempt { training: Some(Training { kl, losses, share, seconds }), ..start })
     }
 
     fn sit_task(&self, result: &Checkpoint, work: &WorkFolder) -> Result<Option<Change>> {

@@ -45,12 +45,13 @@ fn describe_types(graph: &Graph) -> String {
 
 fn add_training(
     report: &mut Report,
-    Training { kl: [before, after], losses, seconds }: &Training,
+    Training { kl: [before, after], losses, share, seconds }: &Training,
     [tokens, distinct]: [usize; 2],
 ) {
     let outcome = if after < before { "so it was kept" } else { "so it was dropped" };
     report.method.push(format!(
-        "Quantization-aware training read {tokens} tokens of a text of {distinct}, and took {seconds:.0} s. It took the held-out KL from {} to {}, {outcome}.",
+        "Quantization-aware training read {tokens} tokens of a text of {distinct}, and took {seconds:.0} s. {:.0}% of its move took the held-out KL from {} to {}, {outcome}.",
+100.0 * share,
         number(*before, 3),
         number(*after, 3)
     ));
