@@ -17,12 +17,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 WINDOWS = 4
 TOLERANCE = 0.01
+# A last bit that differs can round an activation the other way, and every later layer then rounds differently.
+ROUNDED_TOLERANCE = 0.03
 LOGIT_TOLERANCE = 2e-3
 
 
-def logit_error(model: Any, folder: Path, tokens: list[int]) -> float:
+def logit_error(model: Any, folder: Path, tokens: list[int], is_fp8: bool) -> float:
     """The largest difference. `folder` has the same weights in f32, so that hone rounds no activation either."""
     model.apply(disable_quantization)
+    if is_fp8:
+        # hone holds such a weight, times its scale, in F16.
+        for module in filter(lambda module: hasattr(module, "weight_scale"), model.modules()):
+            module.weight.data = module.weight.data.half().float()
     with torch.no_grad():
         theirs = model(torch.tensor([tokens])).logits.flatten()
     command = ["cargo", "run", "-q", "--release", "--example", "logits", str(folder.resolve()), "f32"]
@@ -70,10 +76,11 @@ def main() -> None:
         tokenizer = AutoTokenizer.from_pretrained(args.work / name)
         ours, theirs = metrics["perplexity"]["after"], perplexity(model, tokenizer, text)
         hone("f32", "export", args.work / name, "--dtype", "f32", "--held-out", held_out)
-        error = logit_error(model, args.work / "f32", tokenizer(text)["input_ids"][:128])
+        error = logit_error(model, args.work / "f32", tokenizer(text)["input_ids"][:128], name == "fp8")
         print(f"{name}: perplexity {ours:.4f} in hone, {theirs:.4f} there; logits within {error:.1e}", end="; ")
         print(f"KL {metrics['kl_divergence']['after']:.4f}", flush=True)
-        failures += abs(ours / theirs - 1) > TOLERANCE or error > LOGIT_TOLERANCE
+        tolerance = ROUNDED_TOLERANCE if name in ("w8a8", "fp8") else TOLERANCE
+        failures += abs(ours / theirs - 1) > tolerance or error > LOGIT_TOLERANCE
     raise SystemExit(failures > 0)
 
 
