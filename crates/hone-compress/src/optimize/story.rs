@@ -51,7 +51,7 @@ fn add_training(
     let outcome = if after < before { "so it was kept" } else { "so it was dropped" };
     report.method.push(format!(
         "Quantization-aware training read {tokens} tokens of a text of {distinct}, and took {seconds:.0} s. {:.0}% of its move took the held-out KL from {} to {}, {outcome}.",
-100.0 * share,
+        100.0 * share,
         number(*before, 3),
         number(*after, 3)
     ));
