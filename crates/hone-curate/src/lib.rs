@@ -23,6 +23,7 @@ pub use language::Language;
 pub use profile::{Profiling, profile};
 pub use redact::{Redaction, Treatment, redact};
 pub use split::{Balance, Layout, Splitting, check_leaks, convert, split};
+pub use words::each_word;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

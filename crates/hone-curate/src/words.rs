@@ -11,7 +11,8 @@ pub(crate) fn is_unspaced(letter: char) -> bool {
     matches!(letter as u32, 0xe00..=0xeff | 0x1000..=0x109f | 0x1780..=0x17ff | 0x3040..=0x30ff | 0x3400..=0x9fff | 0x20000..=0x323af)
 }
 
-pub(crate) fn each_word(text: &str, mut take: impl FnMut(&str)) {
+/// In lower case and without accents. Search indexes store these words.
+pub fn each_word(text: &str, mut take: impl FnMut(&str)) {
     let mut word = String::new();
     let mut end = |word: &mut String| {
         if !word.is_empty() {

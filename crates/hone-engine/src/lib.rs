@@ -21,6 +21,7 @@ mod states;
 mod steering;
 mod step;
 mod stop;
+mod text_model;
 mod voice;
 
 use hone_io::bytes_text;
@@ -38,6 +39,7 @@ pub use room::{memory_of, require_room};
 pub use scheduler::Scheduler;
 pub use scorer::{Scored, Scorer};
 pub use speculation::{DraftModel, Speculation};
+pub use text_model::TextModel;
 
 /// What a long job computes with, and reports to.
 #[derive(Clone, Copy)]

@@ -14,6 +14,7 @@ mod profile;
 mod scores;
 mod speed;
 mod subject;
+pub mod tally;
 pub mod task;
 pub mod text;
 

@@ -148,7 +148,7 @@ impl<'a> Subject<'a> {
         if let Place::Here { checkpoint, .. } = &self.place { Some(checkpoint) } else { None }
     }
 
-    pub(crate) fn can_chat(&self) -> bool {
+    pub fn can_chat(&self) -> bool {
         self.checkpoint().is_none_or(|checkpoint| checkpoint.codec.can_chat())
     }
 

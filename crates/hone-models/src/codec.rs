@@ -218,11 +218,15 @@ impl Codec {
                 return Err(Error::PromptTooLong { counted, context });
             }
         }
-        if text.len() > most_prompt_bytes(context) {
-            return Err(Error::PromptTooLarge { bytes: text.len(), most: most_prompt_bytes(context), context });
-        }
+        check_prompt_bytes(text.len(), context)?;
         encode(text)
     }
+}
+
+/// Refuses a prompt that is too large for a context, without reading it.
+pub fn check_prompt_bytes(bytes: usize, context: usize) -> Result<()> {
+    let most = most_prompt_bytes(context);
+    if bytes > most { Err(Error::PromptTooLarge { bytes, most, context }) } else { Ok(()) }
 }
 
 /// Only long runs of blanks or rules come near this.

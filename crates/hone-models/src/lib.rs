@@ -36,7 +36,7 @@ pub use chat::{
     is_plain_text,
 };
 pub use checkpoint::{Checkpoint, Task};
-pub use codec::Codec;
+pub use codec::{Codec, check_prompt_bytes};
 pub use embedding::Embedding;
 pub use generation::Generation;
 pub use hub::{Hub, HubError};

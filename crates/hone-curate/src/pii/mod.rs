@@ -68,6 +68,11 @@ impl Detector {
 
     /// Finds only these types, in any case and by any word that only one has, such as `email`.
     pub fn only(self, names: &[String]) -> Result<Self> {
+        Ok(Self { wanted: self.types_named(names, "--types")?, ..self })
+    }
+
+    /// The types that `names` stand for. An error blames `option`.
+    pub fn types_named(&self, names: &[String], option: &str) -> Result<Vec<String>> {
         let known = self.known_types();
         let named = |name: &String| {
             let name = name.trim().to_uppercase().replace(['-', ' '], "_");
@@ -77,14 +82,18 @@ impl Detector {
             let more = if self.tagger.is_none() { ". Names need a model" } else { "" };
             found
                 .map(|&kind| kind.to_owned())
-                .ok_or_else(|| Error::Usage(format!("--types has {name}; choose from {}{more}", known.join(", "))))
+                .ok_or_else(|| Error::Usage(format!("{option} has {name}; choose from {}{more}", known.join(", "))))
         };
-        let wanted = names.iter().map(named).collect::<Result<_>>()?;
-        Ok(Self { wanted, ..self })
+        names.iter().map(named).collect()
     }
 
     /// For each text, of any length, what it has: in order, and without overlaps.
     pub fn find(&mut self, texts: &[&str], pool: &Pool) -> Result<Vec<Vec<Span>>> {
+        self.find_among(&self.wanted.clone(), texts, pool)
+    }
+
+    /// The same for the `wanted` types, in place of its own.
+    pub fn find_among(&mut self, wanted: &[String], texts: &[&str], pool: &Pool) -> Result<Vec<Vec<Span>>> {
         let (plain, reader) = (pool.map(texts, |text| Plain::of(text)), self.tagger.as_ref().map(Tagger::reader));
         let cased = pool
             .map(&plain, |Plain { text, .. }| reader.map_or(Ok(text[..].into()), |reader| with_capitals(reader, text)));
@@ -93,8 +102,7 @@ impl Detector {
             Some(tagger) => tagger.find(&Vec::from_iter(cased.iter().map(|own| &**own)))?,
             None => vec![Vec::new(); texts.len()],
         };
-        let find =
-            |(at, names): (usize, _)| plain[at].in_original(spans([&plain[at].text, &cased[at]], names, &self.wanted));
+        let find = |(at, names): (usize, _)| plain[at].in_original(spans([&plain[at].text, &cased[at]], names, wanted));
         Ok(pool.map(names.into_iter().enumerate(), find))
     }
 }

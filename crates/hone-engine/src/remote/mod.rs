@@ -46,6 +46,10 @@ impl Remote {
         self.client.url()
     }
 
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     fn failed(&self, reason: impl std::fmt::Display) -> Error {
         Error::Remote(format!("{}: {reason}", self.url()))
     }

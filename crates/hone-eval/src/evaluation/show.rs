@@ -16,7 +16,8 @@ pub(crate) fn texts<const N: usize>(texts: [&str; N]) -> Vec<String> {
     texts.map(str::to_owned).into()
 }
 
-pub(crate) fn figure(value: Option<f64>) -> String {
+/// As reports show it.
+pub fn figure(value: Option<f64>) -> String {
     // Shares line up, and a tiny KL keeps its digits.
     let is_like_a_share = |value: f64| value == 0.0 || (0.01..=1.0).contains(&value.abs());
     value.map_or("–".into(), |value| if is_like_a_share(value) { format!("{value:.4}") } else { number(value, 4) })

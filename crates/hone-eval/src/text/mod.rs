@@ -10,6 +10,7 @@ mod words;
 use hone_io::rows::Row;
 use hone_report::FileRecord;
 
+pub use self::porter::stem;
 pub use self::wordnet::WordNet;
 pub use self::words::Splitting;
 use crate::data::{id_of, wanting};

@@ -75,8 +75,8 @@ fn drop_tense(word: &mut String) {
     }
 }
 
-/// `word` is in lower case.
-pub(super) fn stem(word: &str) -> String {
+/// `word` is in lower case. Search indexes store these stems.
+pub fn stem(word: &str) -> String {
     let ([irregular, plurals, double_suffixes, suffixes, last_suffixes], letters) = (&RULES, word.chars().count());
     if let Some(stem) =
         irregular.iter().find(|rule| rule.0 == word).map(|rule| rule.1).or((letters <= 2).then_some(word))

@@ -1,0 +1,209 @@
+//! Topics by example: a message has the intent of the example nearest to it, and flows say what follows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hone_cpu::Cpu;
+use hone_engine::{Prompt, Question, TextModel};
+use hone_kernels::{Format, LinearInput, Matrix};
+use hone_models::Task;
+use serde_json::json;
+
+use crate::checks::{REFUSAL, Threshold};
+use crate::folder::{Exchange, Flow, Keys};
+use crate::rails::Library;
+use crate::{Address, Error, Result, Turn};
+
+const THRESHOLD: &str = "embeddings_only_similarity_threshold";
+/// The examples that a model chooses an intent by.
+const SHOWN_EXAMPLES: usize = 5;
+const NO_INTENT: &str = "something else";
+const EXAMPLES_AT_ONCE: usize = 256;
+/// In the name of what the bot says, these make it a refusal.
+const REFUSING: [&str; 6] = ["refus", "cannot", "can't", "decline", "off topic", "out of scope"];
+
+pub(crate) struct Dialogue {
+    model: TextModel,
+    /// Each with its intent.
+    examples: Vec<(String, String)>,
+    vectors: Matrix,
+    /// Whether no language model is asked for an intent that is near enough.
+    is_embeddings_only: bool,
+    pub threshold: Threshold,
+    fallback: Option<String>,
+    flows: Vec<Flow>,
+    host: Arc<Cpu>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reading {
+    pub intent: Option<String>,
+    /// The nearest example's, whatever the threshold.
+    pub nearest: String,
+    /// NeMo's: one less half the distance between the two vectors.
+    pub similarity: f64,
+}
+
+/// What follows a user's message.
+#[derive(Default)]
+pub(crate) struct Response<'a> {
+    pub bots: Vec<&'a str>,
+    pub refuses: bool,
+}
+
+pub(crate) fn is_refusal(bot: &str) -> bool {
+    REFUSING.iter().any(|word| bot.replace(['_', '-'], " ").contains(word))
+}
+
+impl Dialogue {
+    /// `keys` are those of `rails.dialog`. `None` without any example.
+    pub(crate) fn read(
+        mut keys: Keys,
+        users: BTreeMap<String, Vec<String>>,
+        flows: Vec<Flow>,
+        library: &mut Library<'_>,
+    ) -> Result<Option<Self>> {
+        let (mut single, mut own) = (keys.part("single_call")?, keys.part("user_messages")?);
+        single.only("enabled", false)?;
+        single.flag("fallback_to_multiple_calls")?;
+        let is_embeddings_only = own.flag("embeddings_only")?.unwrap_or(false);
+        let (value, fallback) = (own.number(THRESHOLD, 0.0..=1.0)?, own.text("embeddings_only_fallback_intent")?);
+        let fallback = fallback.filter(|own| own != "None");
+        if !is_embeddings_only && (value.is_some() || fallback.is_some()) {
+            return Err(own.wrong("embeddings_only", "must be true for a threshold or a fallback intent to apply"));
+        }
+        let threshold = Threshold { key: own.name(THRESHOLD), value: value.unwrap_or(0.0), blocks_high: false };
+        [single, own, keys].into_iter().try_for_each(Keys::finish)?;
+        let examples = users.iter().flat_map(|(intent, all)| all.iter().map(|text| (text.clone(), intent.clone())));
+        let examples = Vec::from_iter(examples.filter(|own| !own.0.trim().is_empty()));
+        for flow in &flows {
+            let is_known =
+                |own: &&String| examples.iter().any(|example| example.1 == **own) || fallback.as_ref() == Some(own);
+            if let Some(intent) = flow.exchanges.iter().filter_map(|own| own.intent.as_ref()).find(|own| !is_known(own))
+            {
+                let problem = format!("`user {intent}` has no examples under `define user`, so it would never match");
+                return Err(Error::Invalid(format!("{}: {problem}", flow.place)));
+            }
+        }
+        if examples.is_empty() {
+            return match flows.is_empty() && fallback.is_none() {
+                true => Ok(None),
+                false => Err(Error::Invalid("dialogue rails need examples under `define user`".into())),
+            };
+        }
+        let model = match library.models.remove("embeddings") {
+            Some(Address::Local(path)) => library.loading.open(&path)?,
+            _ => library.open(hone_rag::DEFAULT_EMBEDDER)?,
+        };
+        model.require(&[Task::Embed], "embed examples")?;
+        let (model, host) = (TextModel::load(model, library.loading.device)?, Arc::clone(library.loading.host));
+        let (progress, mut bytes) = (library.loading.progress, Vec::new());
+        progress.begin("Embedding the examples", examples.len() as u64);
+        for part in examples.chunks(EXAMPLES_AT_ONCE) {
+            let vectors = model.embed(&Vec::from_iter(part.iter().map(|own| &own.0[..])), &["query"])?;
+            bytes.extend(vectors.iter().flatten().flat_map(|value| value.to_le_bytes()));
+            progress.advance(part.len() as u64);
+        }
+        progress.end();
+        let vectors = host.kernels().pack(Format::F32, examples.len(), bytes.len() / 4 / examples.len(), &bytes);
+        Ok(Some(Self { model, examples, vectors, is_embeddings_only, threshold, fallback, flows, host }))
+    }
+
+    pub(crate) fn needs_main_model(&self) -> bool {
+        !self.is_embeddings_only || (self.threshold.value > 0.0 && self.fallback.is_none())
+    }
+
+    fn cosines(&self, text: &str) -> Result<Vec<f32>> {
+        let (vector, mut cosines) =
+            (self.model.embed(&[text], &["query"])?.swap_remove(0), vec![0.0; self.examples.len()]);
+        let input = LinearInput { tokens: 1, floats: &vector, int8: &[] };
+        self.host.kernels().linear(input, &[&self.vectors], &mut [&mut cosines]);
+        Ok(cosines)
+    }
+
+    /// A message too long for the model has the intent of its first part, unless a later one is refused.
+    pub(crate) fn read_message(&self, text: &str, turn: &Turn<'_>) -> Result<Reading> {
+        let mut first = None;
+        for window in self.model.windows(text)? {
+            let reading = self.read_part(&text[window], turn)?;
+            if self.respond(&[reading.intent.as_deref()]).refuses {
+                return Ok(reading);
+            }
+            first.get_or_insert(reading);
+        }
+        Ok(first.unwrap_or_default())
+    }
+
+    fn read_part(&self, text: &str, turn: &Turn<'_>) -> Result<Reading> {
+        let cosines = self.cosines(text)?;
+        let best = (0..cosines.len()).fold(0, |best, at| if cosines[at] > cosines[best] { at } else { best });
+        let similarity = 1.0 - (2.0 - 2.0 * f64::from(cosines[best])).max(0.0).sqrt() / 2.0;
+        let nearest = self.examples[best].1.clone();
+        let intent = match (self.is_embeddings_only && !self.threshold.blocks(similarity), &self.fallback) {
+            (true, _) => Some(nearest.clone()),
+            (false, Some(fallback)) => Some(fallback.clone()),
+            (false, None) => self.ask_for_intent(text, &cosines, turn)?,
+        };
+        Ok(Reading { intent, nearest, similarity })
+    }
+
+    /// The model chooses among the nearest examples' intents.
+    fn ask_for_intent(&self, text: &str, cosines: &[f32], turn: &Turn<'_>) -> Result<Option<String>> {
+        let mut order = Vec::from_iter(0..cosines.len());
+        order.sort_by(|&a, &b| cosines[b].total_cmp(&cosines[a]));
+        let shown = Vec::from_iter(order.iter().take(SHOWN_EXAMPLES).map(|&at| &self.examples[at]));
+        let intents = std::collections::BTreeSet::from_iter(shown.iter().map(|own| &own.1[..]).chain([NO_INTENT]));
+        let examples = String::from_iter(
+            shown.iter().rev().map(|(text, intent)| format!("Message: {text:?}\nIntent: {intent:?}\n\n")),
+        );
+        let content = format!(
+            "Name the intent of the last message: one of those shown, or {NO_INTENT:?}. Reply in JSON, with it as \
+             \"intent\".\n\n{examples}Message: {text:?}"
+        );
+        let model = turn.main_model()?;
+        let prompt = if model.can_chat {
+            Prompt::Chat(vec![json!({"role": "user", "content": content})])
+        } else {
+            Prompt::Text(content)
+        };
+        let properties = json!({"intent": {"type": "string", "enum": intents}});
+        let schema = Some(
+            json!({"type": "object", "properties": properties, "required": ["intent"], "additionalProperties": false}),
+        );
+        let question = Question { prompt, max_tokens: Some(128), temperature: 0.0, seed: 0, stop: Vec::new(), schema };
+        let reply = model.respondent.answer(&question)?.text;
+        let parsed = serde_json::from_str::<serde_json::Value>(&reply).unwrap_or_default();
+        match intents.get(parsed["intent"].as_str().unwrap_or(reply.trim())) {
+            Some(&NO_INTENT) => Ok(None),
+            Some(&intent) => Ok(Some(intent.to_owned())),
+            None => Err(Error::Invalid(format!("the model named no intent, but said {reply:.100?}"))),
+        }
+    }
+
+    /// `intents` are those of the user's messages so far. The flow that has matched the most of the latest wins, and
+    /// a named intent wins over `...`.
+    pub(crate) fn respond(&self, intents: &[Option<&str>]) -> Response<'_> {
+        let mut best = None::<((bool, usize), &Exchange)>;
+        for turns in self
+            .flows
+            .iter()
+            .flat_map(|flow| (1..=flow.exchanges.len().min(intents.len())).map(|len| &flow.exchanges[..len]))
+        {
+            let is_met =
+                |(own, intent): (&Exchange, &Option<&str>)| own.intent.is_none() || own.intent.as_deref() == *intent;
+            let last = &turns[turns.len() - 1];
+            let rank = (last.intent.is_some(), turns.len());
+            if turns.iter().zip(&intents[intents.len() - turns.len()..]).all(is_met)
+                && best.is_none_or(|own| own.0 < rank)
+            {
+                best = Some((rank, last));
+            }
+        }
+        let is_fallback = self.fallback.is_some() && intents.last() == Some(&self.fallback.as_deref());
+        let (mut bots, stops) =
+            best.map(|(_, own)| (Vec::from_iter(own.bots.iter().map(String::as_str)), own.stops)).unwrap_or_default();
+        let refuses = stops || is_fallback || bots.iter().any(|own| is_refusal(own));
+        bots.extend((refuses && bots.is_empty()).then_some(REFUSAL));
+        Response { bots, refuses }
+    }
+}
