@@ -134,6 +134,10 @@ fn with_room(cuda: Cuda, weights: u64) -> std::result::Result<Cuda, Fault> {
 }
 
 impl Computer {
+    pub fn loading(&self) -> hone_rails::Loading<'_> {
+        hone_rails::Loading { device: &self.device, host: &self.host, progress: &self.bars }
+    }
+
     pub fn resources(&self) -> Resources<'_> {
         Resources { device: &self.device, host: self.host.kernels(), progress: &self.bars }
     }

@@ -7,6 +7,7 @@ mod decoding;
 mod log;
 mod options;
 mod results;
+mod retrieving;
 mod terminal;
 mod texts;
 
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// Fit an open model to your data and hardware, see what that cost, and serve it.
 #[derive(Parser)]
@@ -53,6 +54,17 @@ enum Command {
     Embed(commands::embed::Args),
     /// Label texts or the words in them, or rank texts for a query
     Classify(commands::classify::Args),
+    /// Make an index of documents, or bring one up to date
+    Index(Box<commands::index::Args>),
+    /// Find the passages of an index that best match a query
+    Search(Box<commands::search::Args>),
+    /// Answer a question from an index, with citations, or say that it cannot be answered
+    Ask(Box<commands::ask::Args>),
+    /// Measure a folder of guardrails
+    #[command(subcommand)]
+    Rails(Box<commands::rails::Command>),
+    #[command(name = commands::index::PARSER, hide = true)]
+    Parser,
     /// Score models, predictions and responses, with the uncertainty of each figure
     #[command(subcommand)]
     Eval(Box<commands::eval::Command>),
@@ -93,6 +105,14 @@ fn main() -> ExitCode {
         Command::Chat(args) => commands::chat::run(*args),
         Command::Embed(args) => commands::embed::run(args),
         Command::Classify(args) => commands::classify::run(args),
+        Command::Index(args) => commands::index::run(*args),
+        Command::Search(args) => commands::search::run(*args),
+        Command::Ask(args) => commands::ask::run(*args),
+        Command::Rails(command) => commands::rails::run(*command),
+        Command::Parser => {
+            hone_rag::documents::serve_parent();
+            Ok(())
+        }
         Command::Eval(command) => commands::eval::run(*command),
         Command::Compare(args) => commands::compare::run(args),
         Command::Bench(args) => commands::bench::run(*args),
@@ -113,6 +133,11 @@ fn main() -> ExitCode {
             let is_usage = error.is::<options::Usage>()
                 || matches!(error.downcast_ref(), Some(hone_eval::Error::Usage(_)))
                 || matches!(error.downcast_ref(), Some(hone_curate::Error::Usage(_)))
+                || matches!(
+                    error.downcast_ref(),
+                    Some(hone_rag::Error::Usage(_) | hone_rag::Error::Eval(hone_eval::Error::Usage(_)))
+                )
+                || matches!(error.downcast_ref(), Some(hone_rails::Error::Eval(hone_eval::Error::Usage(_))))
                 || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)))
                 || matches!(
                     error.downcast_ref(),

@@ -7,6 +7,7 @@ use hone_engine::{EngineOptions, LoadOptions};
 use hone_graph::{Format, KvType};
 use hone_io::rows::FieldNames;
 use hone_models::{Adapter, Checkpoint, Hub};
+use hone_rails::Address;
 
 use crate::Result;
 use crate::terminal::Bars;
@@ -50,6 +51,26 @@ impl AdapterArg {
         let mut adapted = Checkpoint::open(model, &hub, &bars)?.with_adapter(&adapter)?;
         adapted.name = format!("{}+{}", adapted.name, adapter.name.rsplit('/').next().unwrap_or_default());
         Ok(adapted)
+    }
+}
+
+/// For a command that asks one model, which may be behind a URL.
+#[derive(clap::Args)]
+pub struct KeyArg {
+    /// The key for a MODEL that is a URL [default: OPENAI_API_KEY from the environment]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+}
+
+impl KeyArg {
+    pub fn address(&self, model: Option<&Path>) -> Result<Option<Address>> {
+        let address = model.map(|own| Address::of(own, self.api_key.clone().or(std::env::var("OPENAI_API_KEY").ok())));
+        match address {
+            None | Some(Address::Local(_)) if self.api_key.is_some() => {
+                Err(Usage("--api-key does nothing unless MODEL is a URL".into()).into())
+            }
+            address => Ok(address),
+        }
     }
 }
 
@@ -118,6 +139,11 @@ impl CacheArgs {
     }
 }
 
+/// The name of the first option that was given.
+pub fn first_given<const N: usize>(options: [(&'static str, bool); N]) -> Option<&'static str> {
+    options.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
+}
+
 /// The value that stands beside a name.
 pub fn one_of<T: Copy + Send + Sync + 'static>(
     choices: &[(&'static str, T)],
@@ -173,14 +199,23 @@ impl EngineArgs {
 
     /// One that was given, and that a model which embeds or classifies has no use for.
     pub fn option_for_generating(&self) -> Option<&'static str> {
-        let options = [
+        first_given([
             ("--kv-type", self.cache.is_given()),
             ("--no-prefix-cache", self.no_prefix_cache),
             ("--draft", self.draft.is_some()),
             ("--draft-tokens", self.draft_tokens.is_some()),
             ("--no-speculation", self.no_speculation),
+        ])
+    }
+
+    /// One that was given, and that a model behind a URL has no use for.
+    pub fn option_for_running(&self) -> Option<&'static str> {
+        let own = [
+            ("--context", self.context.is_some()),
+            ("--max-memory", self.max_memory.is_some()),
+            ("--int8", self.precision.int8),
         ];
-        options.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
+        first_given(own).or(self.option_for_generating())
     }
 
     pub fn open_draft(&self) -> Result<Option<Checkpoint>> {

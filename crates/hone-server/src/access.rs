@@ -36,6 +36,10 @@ pub(crate) fn header_text(headers: &HeaderMap, name: impl header::AsHeaderName) 
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
+pub(crate) fn key_id(key: &str) -> String {
+    Sha256::digest(key)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn without_port(authority: &str) -> &str {
     authority.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map_or(authority, |(host, _)| host)
 }
@@ -47,9 +51,7 @@ fn authority_of(origin: &str) -> &str {
 impl Access {
     pub(crate) fn new(options: &Options) -> Self {
         let entry = |key: &String| {
-            let digest: [u8; 32] = Sha256::digest(key).into();
-            let key_id = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
-            (digest, Client { key_id, may_change: options.admin_keys.contains(key) })
+            (Sha256::digest(key).into(), Client { key_id: key_id(key), may_change: options.admin_keys.contains(key) })
         };
         Self {
             keys: options.admin_keys.iter().chain(&options.api_keys).map(entry).collect(),

@@ -7,10 +7,12 @@ use tokio::sync::{Semaphore, watch};
 use crate::access::Access;
 use crate::api::ResponseStore;
 use crate::body::BodyBudget;
+use crate::error::ApiError;
 use crate::fields::UnknownFields;
+use crate::guard::Guarding;
 use crate::models::Registry;
 use crate::observe::{Metrics, Traces};
-use crate::{Error, Loaded, Options, Sources};
+use crate::{Error, GuardLoader, Loaded, Options, Sources};
 
 /// For bodies, where no model's memory plan says less.
 const BODY_BYTES: u64 = 16_000_000;
@@ -34,6 +36,7 @@ pub(crate) struct App {
     pub places: Arc<Semaphore>,
     pub phase: watch::Sender<Phase>,
     bodies: OnceLock<BodyBudget>,
+    guard: OnceLock<Arc<Guarding>>,
 }
 
 impl App {
@@ -49,8 +52,21 @@ impl App {
             places: Arc::new(Semaphore::new(options.max_queue)),
             phase: watch::Sender::new(Phase::Loading),
             bodies: OnceLock::new(),
+            guard: OnceLock::new(),
             options,
         })
+    }
+
+    pub(crate) async fn load(&self, load_guard: GuardLoader) -> Result<Vec<Loaded>, ApiError> {
+        let guard = self.models.load_guard(load_guard).await?;
+        self.guard.get_or_init(|| Arc::new(guard));
+        self.models.start().await
+    }
+
+    /// It is missing only if the server was told to stop before it was ready.
+    pub(crate) fn guard(&self) -> Result<Arc<Guarding>, ApiError> {
+        let stopping = || ApiError::new(axum::http::StatusCode::SERVICE_UNAVAILABLE, "the server is stopping");
+        self.guard.get().cloned().ok_or_else(stopping)
     }
 
     /// Lets in the requests that have been waiting for the models.

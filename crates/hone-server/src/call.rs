@@ -104,6 +104,20 @@ impl Call {
         outcome.await.map_err(|_| ApiError::internal("reading the request panicked, which is a bug in hone"))?
     }
 
+    /// For work that waits, or takes long. It can ask whether its outcome is still wanted.
+    pub(crate) async fn on_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &dyn Fn() -> bool) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (call, (sender, outcome)) = (Arc::clone(self), tokio::sync::oneshot::channel());
+        let work = move || {
+            let done = work(&call, &|| !sender.is_closed());
+            sender.send(done).is_ok()
+        };
+        std::thread::Builder::new().name("hone-guard".into()).spawn(work).map_err(ApiError::overloaded)?;
+        outcome.await.map_err(|_| ApiError::internal("the request panicked, which is a bug in hone"))?
+    }
+
     /// Reads a JSON body, and gives its fields to `work`. Those that it leaves are logged as unknown.
     pub(crate) async fn with_fields<T: Send + 'static>(
         self: &Arc<Self>,

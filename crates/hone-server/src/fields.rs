@@ -14,7 +14,7 @@ use crate::lock;
 pub(crate) type Unsupported = [(&'static str, &'static [&'static str])];
 
 /// The fields not yet read. A null counts as absent.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Fields(Map<String, Value>);
 
 #[derive(serde::Deserialize)]
@@ -55,6 +55,16 @@ impl Fields {
 
     pub(crate) fn text(&mut self, name: &str) -> Result<Option<String>> {
         self.take(name, "a string")
+    }
+
+    pub(crate) fn count(&mut self, name: &str, most: usize) -> Result<Option<usize>> {
+        let kind = format!("a whole number from 1 to {most}");
+        match self.take(name, &kind)? {
+            Some(count) if !(1..=most).contains(&count) => {
+                Err(ApiError::invalid(name, format!("{name} must be {kind}")))
+            }
+            count => Ok(count),
+        }
     }
 
     pub(crate) fn texts(&mut self, name: &str) -> Result<Vec<String>> {

@@ -10,6 +10,7 @@ mod error;
 mod fields;
 mod gate;
 mod generation;
+mod guard;
 mod kserve;
 mod models;
 mod observe;
@@ -20,6 +21,7 @@ mod routes;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
+pub use guard::Guard;
 pub use models::{Loaded, ModelArgument, Sources, TextSettings};
 pub use options::Options;
 
@@ -37,10 +39,14 @@ pub enum Error {
     Serve(#[from] std::io::Error),
 }
 
+/// It runs once the server answers health checks, and before any model is loaded.
+pub type GuardLoader = Box<dyn FnOnce() -> Result<Guard, String> + Send>;
+
 /// Ports that are taken before any model is loaded, so that a clash shows at once.
 pub struct Server {
     listeners: Vec<TcpListener>,
     options: Options,
+    load_guard: GuardLoader,
 }
 
 impl Server {
@@ -61,7 +67,11 @@ impl Server {
             })
         };
         let listeners = [options.port].into_iter().chain(options.grpc_port).map(listen).collect::<Result<_, _>>()?;
-        Ok(Self { listeners, options })
+        Ok(Self { listeners, options, load_guard: Box::new(|| Ok(Guard::default())) })
+    }
+
+    pub fn guarded(self, load_guard: GuardLoader) -> Self {
+        Self { load_guard, ..self }
     }
 
     pub fn address(&self) -> Result<SocketAddr, Error> {
@@ -79,7 +89,7 @@ impl Server {
         let outcome = runtime.block_on(async {
             let app = Arc::new(app::App::new(self.options, sources)?);
             let start = async {
-                let loaded = app.models.start().await.map_err(|error| Error::Start(error.message))?;
+                let loaded = app.load(self.load_guard).await.map_err(|error| Error::Start(error.message))?;
                 on_ready(&loaded)?;
                 app.open(&loaded);
                 std::future::pending().await

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{MethodRouter, get, post};
 
-use crate::api::{completions, encoders, messages, responses, status, tokens};
+use crate::api::{completions, encoders, messages, moderations, responses, search, status, tokens};
 use crate::app::App;
 use crate::error::{ApiError, Protocol};
 use crate::{gate, kserve, observe, page};
@@ -87,6 +87,8 @@ fn all() -> Vec<(&'static str, MethodRouter)> {
         ("/v1/messages/count_tokens", post(messages::count_tokens)),
         ("/v1/embeddings", post(encoders::embeddings)),
         ("/v1/rerank", post(encoders::rerank)),
+        ("/v1/moderations", post(moderations::create)),
+        ("/v1/search", post(search::search)),
         ("/v2", get(kserve::http::server)),
         ("/v2/rerank", post(encoders::rerank)),
         ("/v2/metrics", get(observe::scrape_as_triton)),

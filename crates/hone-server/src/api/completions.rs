@@ -46,10 +46,10 @@ async fn complete(call: Caller, route: Route, body: Body) -> Result<Response> {
             always_has_usage: options.flag("continuous_usage_stats")?.unwrap_or(false),
         };
         options.log_rest("stream_options.", &call.app);
-        Ok((fields.order(route, model, call)?.submit(call)?, completion, is_streamed))
+        Ok((fields.submit(route, model, is_streamed, call)?, completion, is_streamed))
     });
-    let (replies, completion, is_streamed) = started.await?;
-    tell(replies, completion, is_streamed).await
+    let (pending, completion, is_streamed) = started.await?;
+    tell(pending.replies().await?, completion, is_streamed).await
 }
 
 fn usage(replies: &Replies) -> Value {
@@ -103,13 +103,13 @@ impl Completion {
     }
 
     fn choice(&self, replies: &mut Replies, Update { index, pieces }: Update) -> Value {
-        let (choice, tokenizer) = (&mut replies.choices[index], &replies.tokenizer);
+        let (choice, tokenizer) = (&mut replies.choices[index], replies.tokenizer.as_deref());
         let (key, content) = match self.route {
             Route::Completions => ("text", pieces.iter().map(content).collect::<String>().into()),
             Route::Chat => (if self.is_streamed { "delta" } else { "message" }, self.message(&pieces, choice.calls)),
         };
         let tokens = std::mem::take(&mut choice.tokens);
-        let logprobs = replies.wanted.logprobs.map(|top| match self.route {
+        let logprobs = replies.wanted.logprobs.zip(tokenizer).map(|(top, tokenizer)| match self.route {
             Route::Chat => logprobs::for_chat(&tokens, tokenizer),
             Route::Completions => logprobs::for_completion(&tokens, top, tokenizer),
         });
@@ -118,7 +118,9 @@ impl Completion {
         if let Some(stop) = choice.stop_string.as_deref().filter(|_| choice.finish.is_some()) {
             taken["stop_reason"] = stop.into();
         }
-        if let Some((all, top)) = choice.prompt_logprobs.take().zip(replies.wanted.prompt_logprobs) {
+        if let Some(((all, top), tokenizer)) =
+            choice.prompt_logprobs.take().zip(replies.wanted.prompt_logprobs).zip(tokenizer)
+        {
             taken["prompt_logprobs"] = logprobs::for_prompt(&all, top, tokenizer);
         }
         taken
@@ -136,6 +138,7 @@ impl Completion {
             choice.remove("prompt_logprobs").into_iter().for_each(|all| body["prompt_logprobs"] = all);
         }
         let has_usage = !self.is_streamed || self.always_has_usage || choices.is_empty();
+        let mut body = if choices.is_empty() { body } else { replies.with_extras(body) };
         body["choices"] = choices.into();
         if has_usage {
             body["usage"] = usage(replies);

@@ -3,7 +3,9 @@
 pub(crate) mod completions;
 pub(crate) mod encoders;
 pub(crate) mod messages;
+pub(crate) mod moderations;
 pub(crate) mod responses;
+pub(crate) mod search;
 pub(crate) mod status;
 mod store;
 pub(crate) mod tokens;

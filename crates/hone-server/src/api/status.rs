@@ -76,7 +76,7 @@ fn card(model: &Served) -> Value {
         "max_model_len": model.context(),
         "version": model.version,
         "task": model.task(),
-        "can_chat": model.engine().is_ok_and(|engine| engine.codec().can_chat()),
+        "can_chat": model.can_chat(),
     })
 }
 

@@ -74,7 +74,7 @@ impl Fields {
         })
     }
 
-    fn messages(&mut self, call: &Call) -> Result<Vec<Value>> {
+    pub(crate) fn messages(&mut self, call: &Call) -> Result<Vec<Value>> {
         let (mut messages, mut names) = (Vec::new(), Map::new());
         for (index, mut fields) in self.list(FIELD)?.into_iter().enumerate() {
             let message = fields.message(&mut names);

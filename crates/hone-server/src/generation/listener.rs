@@ -4,14 +4,21 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hone_engine::{Event, Listener};
+use hone_models::Piece;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::Ending;
+use crate::error::ApiError;
 use crate::observe::Meters;
 
 pub(super) enum News {
     Start,
     StopString(String),
     Event(Event),
+    /// These three come from a relay.
+    Piece(Piece),
+    End(Box<Ending>),
+    Error(Box<ApiError>),
 }
 
 /// When a client leaves, its replies are dropped, which closes the channel and so cancels the request.

@@ -11,7 +11,7 @@ use crate::fields::Fields;
 const COUNT: &str = "a whole number";
 
 /// The numbers are of each token's likeliest rivals.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Wanted {
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,

@@ -4,6 +4,8 @@ mod constraint;
 mod conversation;
 mod listener;
 pub(crate) mod logprobs;
+mod pending;
+mod relay;
 mod replies;
 mod sampling;
 pub(crate) mod telling;
@@ -18,6 +20,7 @@ use serde_json::Value;
 
 pub(crate) use self::conversation::text_of;
 use self::logprobs::Wanted;
+pub(crate) use self::relay::{Ending, Relay};
 pub(crate) use self::replies::{Replies, Update};
 use crate::call::Call;
 use crate::error::{ApiError, Result};
@@ -30,7 +33,7 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 const MAX_CHOICES: usize = 256;
 
 /// OpenAI's, vLLM's and llama.cpp's.
-const UNSUPPORTED: &Unsupported = &[
+pub(crate) const UNSUPPORTED: &Unsupported = &[
     ("suffix", &["\"\""]),
     ("min_tokens", &["0"]),
     ("functions", &["[]"]),
@@ -101,7 +104,7 @@ pub(crate) struct Prompts {
 }
 
 /// A request that has been read and checked.
-pub(crate) struct Order {
+struct Order {
     model: Arc<Served>,
     route: Route,
     /// Without a prompt.
@@ -115,7 +118,7 @@ pub(crate) struct Order {
 }
 
 impl Fields {
-    pub(crate) fn order(&mut self, route: Route, model: Arc<Served>, call: &Call) -> Result<Order> {
+    fn order(&mut self, route: Route, model: Arc<Served>, call: &Call) -> Result<Order> {
         self.refuse(UNSUPPORTED)?;
         let (engine, wanted) = (model.engine()?, self.wanted(route)?);
         let (settings, replies) = self.sampling(engine.generation(), wanted.logprobs.is_some())?;

@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use hone_engine::{Event, Finish, Request, Savings};
 use hone_graph::Logprobs;
-use hone_models::{Piece, ReplyParser, TextStream, Tokenizer};
+use hone_models::{Piece, ReplyLayout, ReplyParser, TextStream, Tokenizer};
 use hone_ops::Timing;
+use serde_json::{Map, Value};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Order;
 use super::listener::{Channel, News, Progress};
 use super::logprobs::{Scored, Wanted};
+use super::{Ending, Order, Relay};
 use crate::call::Call;
 use crate::error::{ApiError, Result};
 use crate::models::Served;
@@ -20,13 +21,16 @@ use crate::models::Served;
 pub(crate) struct Replies {
     pub call: Arc<Call>,
     pub model: Arc<Served>,
-    pub tokenizer: Arc<Tokenizer>,
+    /// `None` if they are relayed.
+    pub tokenizer: Option<Arc<Tokenizer>>,
     pub wanted: Wanted,
     /// For each prompt, `n` of them.
     pub choices: Vec<Choice>,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub thinking_tokens: usize,
+    /// Further fields of the response, known at its end.
+    extras: Map<String, Value>,
     /// For each prompt.
     savings: Vec<Savings>,
     keeps_stop_string: bool,
@@ -43,6 +47,8 @@ pub(crate) struct Choice {
     pub finish: Option<Finish>,
     pub stop_string: Option<String>,
     pub calls: usize,
+    /// Whether a rail ended it.
+    pub is_blocked: bool,
     parser: ReplyParser,
     echo: String,
     /// The characters of all its tokens so far.
@@ -57,6 +63,13 @@ pub(crate) struct Update {
 }
 
 impl Choice {
+    fn new(layout: &Arc<ReplyLayout>) -> Self {
+        let (tokens, prompt_logprobs, finish, stop_string, calls, is_blocked, echo, offset, characters) =
+            Default::default();
+        let parser = ReplyParser::new(Arc::clone(layout));
+        Self { tokens, prompt_logprobs, finish, stop_string, calls, is_blocked, parser, echo, offset, characters }
+    }
+
     /// Notes where a token starts, and gives its text.
     fn place(&mut self, token: u32, logprobs: Option<Logprobs>, tokenizer: &Tokenizer) -> String {
         self.tokens.push(Scored { token, offset: self.offset, logprobs });
@@ -75,21 +88,22 @@ impl Choice {
 
     /// As OpenAI gives it.
     pub(crate) fn finish_reason(&self) -> Option<&'static str> {
-        self.finish.map(|finish| if finish == Finish::Stop && self.calls > 0 { "tool_calls" } else { finish.name() })
+        self.finish.map(|finish| match finish {
+            _ if self.is_blocked => "content_filter",
+            Finish::Stop if self.calls > 0 => "tool_calls",
+            _ => finish.name(),
+        })
     }
 }
 
 impl Order {
-    pub(crate) fn submit(self, call: &Arc<Call>) -> Result<Replies> {
+    pub(super) fn submit(self, call: &Arc<Call>) -> Result<Replies> {
         let Self { model, route, request, prompts, replies, wanted, layout, keeps_stop_string, keeps_thinking } = self;
         let ((sender, news), engine) = (unbounded_channel(), model.engine()?);
         let (tokenizer, submitted) = (Arc::clone(&engine.codec().tokenizer), Instant::now());
         let leading = engine.codec().leading_token;
         let choice = |prompt: &Vec<u32>| {
-            let (tokens, prompt_logprobs, finish, stop_string, calls, echo, offset, characters) = Default::default();
-            let parser = ReplyParser::new(Arc::clone(&layout));
-            let mut choice =
-                Choice { tokens, prompt_logprobs, finish, stop_string, calls, parser, echo, offset, characters };
+            let mut choice = Choice::new(&layout);
             if wanted.echo {
                 choice.characters = TextStream::for_new_text(&tokenizer);
                 let (added, own) =
@@ -117,12 +131,13 @@ impl Order {
         Ok(Replies {
             call: Arc::clone(call),
             model,
-            tokenizer,
+            tokenizer: Some(tokenizer),
             wanted,
             choices,
             prompt_tokens,
             completion_tokens: 0,
             thinking_tokens: 0,
+            extras: Map::new(),
             savings,
             keeps_stop_string,
             keeps_thinking,
@@ -133,6 +148,34 @@ impl Order {
 }
 
 impl Replies {
+    /// One reply, made of what the relay is given.
+    pub(crate) fn relayed(call: &Arc<Call>, model: &Arc<Served>) -> (Relay, Self) {
+        let (sender, news) = unbounded_channel();
+        let replies = Self {
+            call: Arc::clone(call),
+            model: Arc::clone(model),
+            tokenizer: None,
+            wanted: Wanted::default(),
+            choices: vec![Choice::new(&Arc::default())],
+            prompt_tokens: 0,
+            completion_tokens: 0,
+            thinking_tokens: 0,
+            extras: Map::new(),
+            savings: vec![Savings::default()],
+            keeps_stop_string: false,
+            keeps_thinking: true,
+            news,
+            times: [None; 4],
+        };
+        (Relay(sender), replies)
+    }
+
+    /// Adds what the guard has to say, such as citations.
+    pub(crate) fn with_extras(&self, mut response: Value) -> Value {
+        self.extras.iter().for_each(|(name, value)| response[name] = value.clone());
+        response
+    }
+
     pub(crate) fn is_finished(&self) -> bool {
         self.choices.iter().all(|choice| choice.finish.is_some())
     }
@@ -178,7 +221,9 @@ impl Replies {
                     .for_each(|(echoed, found)| echoed.logprobs = Some(found.clone()));
                 choice.prompt_logprobs = Some(all);
             }
-            News::Event(Event::Logprobs(found)) => drop(choice.place(found.token, Some(found), &self.tokenizer)),
+            News::Event(Event::Logprobs(found)) => {
+                drop(self.tokenizer.as_ref().map(|own| choice.place(found.token, Some(found), own)))
+            }
             News::Event(Event::Token { text, .. }) => {
                 self.times[2].get_or_insert(at);
                 self.completion_tokens += 1;
@@ -193,6 +238,18 @@ impl Replies {
                 return Ok([choice.parser.push(stop), choice.parser.finish(was_cut_off)].concat());
             }
             News::Event(Event::Failed(problem)) => return Err(ApiError::internal(problem)),
+            News::Piece(piece) => {
+                self.times[2].get_or_insert(at);
+                return Ok(vec![piece]);
+            }
+            News::End(ending) => {
+                let Ending { was_cut_off, is_blocked, stop_string, tokens, savings, extras } = *ending;
+                choice.finish = Some(if was_cut_off { Finish::Length } else { Finish::Stop });
+                (choice.is_blocked, choice.stop_string, self.savings[0], self.extras) =
+                    (is_blocked, stop_string, savings, extras);
+                [self.prompt_tokens, self.completion_tokens, self.thinking_tokens] = tokens;
+            }
+            News::Error(error) => return Err(*error),
         }
         Ok(Vec::new())
     }
@@ -212,8 +269,15 @@ impl Drop for Replies {
     fn drop(&mut self) {
         let (mut record, [submitted, started, first, last]) = (self.call.record(), self.times);
         let between = |from: Option<Instant>, to: Option<Instant>| Some(to? - from?);
-        (record.prompt_tokens, record.completion_tokens) = (Some(self.prompt_tokens), Some(self.completion_tokens));
-        (record.queued, record.first_token) = (between(submitted, started), between(Some(self.call.started), first));
+        if submitted.is_some() || self.is_finished() {
+            (record.prompt_tokens, record.completion_tokens) = (Some(self.prompt_tokens), Some(self.completion_tokens));
+        }
+        record.first_token = between(Some(self.call.started), first).or(record.first_token);
+        // Behind a relay, the model's own replies record the rest.
+        if submitted.is_none() {
+            return;
+        }
+        record.queued = between(submitted, started);
         let phases = [("queue", submitted, started), ("prefill", started, first.or(last)), ("decode", first, last)];
         record.phases.extend(phases.into_iter().filter_map(|(name, from, to)| Some((name, from?..to?))));
         if self.is_finished() {

@@ -78,7 +78,7 @@ impl Inference {
         // The last answer always says that it is the last.
         parameters.flag("triton_enable_empty_final_response")?;
         let step = sequence_step(&mut parameters, call)?;
-        if !matches!(model.backend, Backend::Generator(..) | Backend::Ensemble(_)) {
+        if !model.generates() && !matches!(model.backend, Backend::Ensemble(_)) {
             std::mem::take(&mut parameters).log_rest("parameters.", &call.app);
         }
         let shared = Shared { call: Arc::clone(call), step, parameters: parameters.into_map() };
@@ -123,7 +123,7 @@ impl Shared {
         async move {
             let began = Instant::now();
             let answers = match model.backend {
-                Backend::Generator(..) => {
+                Backend::Generator(..) | Backend::Remote(_) => {
                     language::generate(&self.call, Arc::clone(&model), inputs, self.parameters.clone(), streams).await
                 }
                 _ => {

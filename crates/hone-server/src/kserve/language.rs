@@ -158,13 +158,14 @@ pub(super) async fn generate(
             (_, _, excludes) => {
                 let prompt =
                     fields.get("prompt").as_str().filter(|_| excludes != Some(true)).unwrap_or_default().to_owned();
-                let replies = fields.order(Route::Completions, model, call)?.submit(call)?;
+                let pending = fields.submit(Route::Completions, model, is_streamed, call)?;
                 fields.log_rest("parameters.", &call.app);
-                Ok((replies, is_streamed, prompt))
+                Ok((pending, is_streamed, prompt))
             }
         }
     });
-    let (mut replies, is_streamed, prompt) = started.await?;
+    let (pending, is_streamed, prompt) = started.await?;
+    let mut replies = pending.replies().await?;
     if is_streamed {
         return Ok(stream::unfold(Some(replies), next_part).boxed());
     }

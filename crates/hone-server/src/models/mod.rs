@@ -1,17 +1,18 @@
 //! The models that are served, by name and version.
 
+mod guarded;
 mod loading;
 mod memory;
 mod reader;
 mod served;
 mod sources;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use hone_ops::proto::ModelIndex;
 use hone_ops::{Config, Repository};
 
-use self::memory::Ledger;
+use self::memory::{Ledger, Reservation};
 pub(crate) use self::reader::Reader;
 pub(crate) use self::served::{Backend, Load, Served};
 pub use self::sources::{Loaded, ModelArgument, Sources, TextSettings};
@@ -43,6 +44,8 @@ pub(crate) struct Registry {
     slots: Mutex<Vec<Slot>>,
     /// Every version that is still in memory.
     alive: Mutex<Vec<Weak<Served>>>,
+    /// For the models of rails and of retrieval.
+    guard_memory: OnceLock<Reservation>,
     /// Held while anything is loaded or unloaded.
     changing: Arc<tokio::sync::Mutex<()>>,
 }
@@ -52,8 +55,8 @@ impl Registry {
         let repository = sources.repository.as_deref().map(Repository::open).transpose();
         let repository = repository.map_err(|error| Error::Start(error.to_string()))?;
         let memory = Ledger::new(sources.settings.engine.max_memory, hone_engine::memory_of(&*sources.device));
-        let (slots, alive, changing) = Default::default();
-        Ok(Self { sources, repository, metrics, memory, slots, alive, changing })
+        let (slots, alive, guard_memory, changing) = Default::default();
+        Ok(Self { sources, repository, metrics, memory, slots, alive, guard_memory, changing })
     }
 
     /// Loading takes long, so it gets a thread, and goes on if whoever asked leaves.
@@ -119,6 +122,11 @@ impl Registry {
 
     /// So a request can name nothing but an argument or one of the repository's folders.
     fn check_known(&self, name: &str) -> Result<()> {
+        if self.find(name, "").is_ok_and(|model| matches!(model.backend, Backend::Remote(_))) {
+            return Err(ApiError::bad_request(format!(
+                "{name} is behind another server, so it is not loaded or unloaded here"
+            )));
+        }
         match self.slot(name).is_some() || self.names_on_disk()?.iter().any(|known| known == name) {
             true => Ok(()),
             false => Err(ApiError::no_model(format!("there is no model {name:.200?} in the repository"))),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hone_engine::Engine;
+use hone_engine::remote::Remote;
 use hone_models::{Codec, Task};
 use hone_ops::proto::ModelConfig;
 use hone_ops::{Ensemble, Member, Signature, Statistics, TensorModel, Timing};
@@ -17,6 +18,8 @@ use crate::observe::Meters;
 pub(crate) enum Backend {
     /// With the number of its adapter. A base and its adapters share one engine.
     Generator(Arc<Engine>, usize),
+    /// One that generates, behind a URL.
+    Remote(Arc<Remote>),
     Reader(Box<Reader>),
     Onnx(Box<TensorModel>),
     Ensemble(Ensemble),
@@ -62,7 +65,7 @@ impl Load {
 impl Served {
     pub(crate) fn task(&self) -> &'static str {
         match &self.backend {
-            Backend::Generator(..) => Task::Generate.name(),
+            Backend::Generator(..) | Backend::Remote(_) => Task::Generate.name(),
             Backend::Reader(reader) => reader.task.name(),
             Backend::Onnx(_) => "onnx",
             Backend::Ensemble(_) => "ensemble",
@@ -72,6 +75,11 @@ impl Served {
     /// `wanted` completes "it cannot".
     pub(crate) fn cannot(&self, wanted: &str) -> ApiError {
         let remedy = match &self.backend {
+            Backend::Remote(_) => {
+                let message =
+                    format!("{} is behind another server, so here it can only be asked for replies", self.name);
+                return ApiError::invalid("model", message);
+            }
             Backend::Generator(..) => "use /v1/chat/completions, or serve it with --task embed",
             Backend::Reader(reader) if reader.task == Task::Embed => "use /v1/embeddings",
             Backend::Reader(_) => "use /classify",
@@ -84,7 +92,11 @@ impl Served {
     }
 
     pub(crate) fn generates(&self) -> bool {
-        matches!(self.backend, Backend::Generator(..))
+        matches!(self.backend, Backend::Generator(..) | Backend::Remote(_))
+    }
+
+    pub(crate) fn can_chat(&self) -> bool {
+        self.generates() && self.codec().is_none_or(Codec::can_chat)
     }
 
     pub(crate) fn engine(&self) -> Result<&Engine> {
@@ -136,7 +148,7 @@ impl Served {
             }
             Backend::Reader(reader) => reader.activity(),
             Backend::Onnx(model) => model.activity(),
-            Backend::Ensemble(_) => (0, 0),
+            Backend::Ensemble(_) | Backend::Remote(_) => (0, 0),
         };
         Load { running, waiting, ..Load::default() }
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
 
 use super::window::Window;
 use crate::lock;
@@ -76,6 +76,14 @@ impl Metrics {
         let errors = counter("hone_request_errors_total", "Requests that were refused or failed.", &[MODEL, "status"]);
         ["400", "429", "500"].into_iter().for_each(|status| drop(errors.with_label_values(&["", status])));
         Self { registry, requests, errors, by_model: Mutex::default() }
+    }
+
+    pub(crate) fn counter(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        registered(&self.registry, IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    pub(crate) fn timer(&self, name: &str, help: &str, labels: &[&str]) -> HistogramVec {
+        registered(&self.registry, HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.to_vec()), labels))
     }
 
     pub(crate) fn count_request(&self, route: &str, status: u16, model: Option<&str>) {

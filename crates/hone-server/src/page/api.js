@@ -18,7 +18,17 @@
  */
 /** @typedef {{time: number, window_seconds: number, models: ModelStats[]}} Stats */
 /** @typedef {{role: string, content: string}} Message */
-/** @typedef {{text: string, reasoning: string, finishReason?: string, tokens?: number}} Delta */
+/**
+ * @typedef {object} Citation
+ * @property {number} number
+ * @property {boolean} cited
+ * @property {string} [text] absent, with the rest, if a rail withheld the passage
+ * @property {string} [id]
+ * @property {string} [source]
+ * @property {string | null} [heading]
+ * @property {number | null} [page]
+ */
+/** @typedef {{text: string, reasoning: string, finishReason?: string, tokens?: number, citations?: Citation[]}} Delta */
 
 const KEY_ITEM = "hone-api-key";
 const POLL_TIMEOUT_MS = 8000;
@@ -89,6 +99,7 @@ export async function* generate(model, messages, sampling, signal) {
       reasoning: choice?.delta?.reasoning_content ?? "",
       finishReason: choice?.finish_reason,
       tokens: chunk.usage?.completion_tokens,
+      citations: chunk.citations,
     };
   }
   if (!finished) throw new ApiError("The connection closed before the reply was finished.");

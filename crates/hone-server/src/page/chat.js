@@ -116,9 +116,11 @@ class Reply {
         tokens = delta.tokens ?? tokens;
         finishReason = delta.finishReason ?? finishReason;
         this.#queue(delta);
+        for (const citation of delta.citations ?? []) this.#cite(citation);
       }
-      if (tokens !== undefined) this.#showSpeed(tokens, firstAt - sentAt, performance.now() - firstAt);
+      if (tokens) this.#showSpeed(tokens, firstAt - sentAt, performance.now() - firstAt);
       if (finishReason === "length") this.#addNote("Cut off by the length limit", "notice");
+      if (finishReason === "content_filter") this.#addNote("Blocked by a rail", "notice");
     } catch (error) {
       if (error.name === "AbortError") this.#addNote("Stopped", "notice");
       else Object.assign(this.node.querySelector(".error"), { hidden: false, textContent: describe(error) });
@@ -134,6 +136,15 @@ class Reply {
     this.#undrawn.reasoning += reasoning;
     // The server may share this machine's cores, so drawing backs off as it gets dearer.
     this.#drawTimer ||= setTimeout(() => this.#draw(), 30 + 5 * this.#drawMs);
+  }
+
+  /** @param {import("./api.js").Citation} citation @returns {void} */
+  #cite({ number, cited, text, id, source, page, heading }) {
+    const node = fromTemplate("citation");
+    const place = [...new Set([source, id, page && `page ${page}`, heading])].filter(Boolean).join(", ");
+    node.querySelector("summary").textContent = `[${number}] ${place}${cited ? "" : " (not cited)"}`;
+    node.querySelector("blockquote").textContent = text ?? "A rail withheld this passage.";
+    this.node.querySelector(".citations").append(node);
   }
 
   /** @returns {void} */

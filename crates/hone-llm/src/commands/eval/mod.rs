@@ -4,6 +4,7 @@ mod corpus;
 mod judge;
 mod models;
 mod predictions;
+mod rag;
 mod task;
 
 use std::path::{Path, PathBuf};
@@ -30,6 +31,8 @@ pub enum Command {
     Labels(predictions::LabelArgs),
     /// Have a model judge responses, alone or in pairs, and hold it against people's ratings
     Judge(judge::Args),
+    /// Score an index's retrieval stage by stage, its abstentions, and a model's answers from it
+    Rag(rag::Args),
     /// Write a blind page on which people choose between two responses, or count what they chose
     Ab(judge::BlindArgs),
 }
@@ -42,19 +45,20 @@ pub fn run(command: Command) -> Result {
         Command::Text(args) => predictions::text(args),
         Command::Labels(args) => predictions::labels(args),
         Command::Judge(args) => judge::run(args),
+        Command::Rag(args) => rag::run(args),
         Command::Ab(args) => judge::blind(args),
     }
 }
 
 #[derive(clap::Args)]
-struct DataArg {
+pub(super) struct DataArg {
     /// JSONL, JSON, CSV, TSV, Parquet or text, perhaps packed by gzip or zstd, or a folder of them
     #[arg(long, value_name = "FILE")]
-    data: PathBuf,
+    pub(super) data: PathBuf,
 }
 
 #[derive(clap::Args)]
-struct Common {
+pub(super) struct Common {
     /// Also score each value of this field, and show how unequal they are; several give each combination
     #[arg(long, value_name = "FIELD", value_delimiter = ',')]
     group_by: Vec<String>,
@@ -65,11 +69,11 @@ struct Common {
     #[arg(long)]
     skip_bad_rows: bool,
     #[command(flatten)]
-    results: ResultArgs,
+    pub(super) results: ResultArgs,
 }
 
 impl Common {
-    fn data(&self, path: &Path) -> Result<Data> {
+    pub(super) fn data(&self, path: &Path) -> Result<Data> {
         if self.results.require.iter().any(hone_eval::Gate::needs_comparison) {
             return Err(Usage("--require with change:, better: or not-worse: is for `hone compare`".into()).into());
         }
@@ -82,7 +86,12 @@ impl Common {
     }
 
     /// The work is kept until the report is safe, so a mistyped gate costs nothing.
-    fn finish(&self, mut evaluation: Evaluation, paths: Option<&[PathBuf; 2]>, work: Option<WorkFolder>) -> Result {
+    pub(super) fn finish(
+        &self,
+        mut evaluation: Evaluation,
+        paths: Option<&[PathBuf; 2]>,
+        work: Option<WorkFolder>,
+    ) -> Result {
         evaluation.require(&self.results.require)?;
         self.results.deliver(paths, &evaluation.to_json(), &evaluation.sheet())?;
         work.into_iter().for_each(WorkFolder::discard);
@@ -90,7 +99,7 @@ impl Common {
     }
 }
 
-fn write_rows(path: Option<&Path>, rows: &[serde_json::Value]) -> Result {
+pub(super) fn write_rows(path: Option<&Path>, rows: &[serde_json::Value]) -> Result {
     let Some(path) = path else { return Ok(()) };
     let mut file = AtomicFile::create(path)?;
     rows.iter().try_for_each(|row| file.write(format!("{row}\n").as_bytes()))?;

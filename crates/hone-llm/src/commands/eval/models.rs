@@ -1,20 +1,17 @@
 //! The models that an evaluation runs, here or behind URLs.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use hone_engine::EngineOptions;
 use hone_engine::remote::{ClientSettings, Remote};
 use hone_eval::{Bench, Subject};
-use hone_graph::Device;
 use hone_io::{WorkFolder, parse_duration};
 
 use crate::Result;
-use crate::computing::DeviceArgs;
-use crate::options::{AdapterArg, CacheArgs, PrecisionArg, Usage, within};
+use crate::computing::{Computer, DeviceArgs};
+use crate::options::{AdapterArg, CacheArgs, PrecisionArg, Usage, first_given, within};
 use crate::results::ResultArgs;
-use crate::terminal::Bars;
 
 /// Each saved piece is named for all that it depends on, so one folder serves any job.
 const JOB: &str = "eval";
@@ -57,23 +54,47 @@ pub(super) fn open_local<'a>(model: &'a str, local: Option<&'a LocalArgs>) -> Re
     })?)
 }
 
+impl LocalArgs {
+    /// One that was given, and is about the models under evaluation alone.
+    pub(super) fn option_for_models(&self) -> Option<&'static str> {
+        first_given([
+            ("--int8", self.precision.int8),
+            ("--adapter", self.adapter.adapter.is_some()),
+            ("--kv-type", self.cache.is_given()),
+        ])
+    }
+}
+
+impl RemoteArgs {
+    /// One that was given, and is for URLs alone.
+    pub(super) fn given(&self) -> Option<&'static str> {
+        first_given([
+            ("--api-key", self.api_key.is_some()),
+            ("--timeout", self.timeout.is_some()),
+            ("--retries", self.retries.is_some()),
+        ])
+    }
+}
+
+fn refuse(option: Option<&str>, kind: &str) -> Result {
+    option.map_or(Ok(()), |option| Err(Usage(format!("{option} does nothing for a model {kind}")).into()))
+}
+
 pub(super) fn open<'a>(models: &'a [String], local: &'a LocalArgs, remote: &RemoteArgs) -> Result<Vec<Subject<'a>>> {
+    refuse(local.device.given().filter(|_| models.iter().all(|model| Remote::is_url(model))), "behind a URL")?;
+    open_beside_others(models, local, remote)
+}
+
+/// For a job that has models of its own to run on the device.
+pub(super) fn open_beside_others<'a>(
+    models: &'a [String],
+    local: &'a LocalArgs,
+    remote: &RemoteArgs,
+) -> Result<Vec<Subject<'a>>> {
     let RemoteArgs { api_key, timeout, retries, .. } = remote;
     let urls = models.iter().filter(|model| Remote::is_url(model)).count();
-    let (has_no_url, has_only_urls) = (urls == 0, urls == models.len());
-    let idle = [
-        ("--api-key", has_no_url && api_key.is_some()),
-        ("--timeout", has_no_url && timeout.is_some()),
-        ("--retries", has_no_url && retries.is_some()),
-        ("--int8", has_only_urls && local.precision.int8),
-        ("--adapter", has_only_urls && local.adapter.adapter.is_some()),
-        ("--kv-type", has_only_urls && local.cache.is_given()),
-        (local.device.given().unwrap_or_default(), has_only_urls && local.device.given().is_some()),
-    ];
-    if let Some((option, _)) = idle.into_iter().find(|(_, is_idle)| *is_idle) {
-        let kind = if has_no_url { "that runs here" } else { "behind a URL" };
-        return Err(Usage(format!("{option} does nothing for a model {kind}")).into());
-    }
+    refuse(remote.given().filter(|_| urls == 0), "that runs here")?;
+    refuse(local.option_for_models().filter(|_| urls == models.len()), "behind a URL")?;
     let key = api_key.clone().or(std::env::var("OPENAI_API_KEY").ok());
     let settings =
         ClientSettings { key, timeout: timeout.unwrap_or(Duration::from_secs(600)), retries: retries.unwrap_or(5) };
@@ -88,10 +109,9 @@ pub(super) fn open<'a>(models: &'a [String], local: &'a LocalArgs, remote: &Remo
 pub(super) struct Workplace {
     pub paths: [PathBuf; 2],
     pub work: WorkFolder,
-    device: Arc<dyn Device>,
+    pub computer: Computer,
     engine: EngineOptions,
     concurrency: Option<usize>,
-    bars: Bars,
 }
 
 impl Workplace {
@@ -110,25 +130,24 @@ impl Workplace {
             .collect::<Vec<_>>()
             .join("-");
         let paths = results.paths(Some(usual), inputs)?.expect("it has a usual name");
-        let device = local.device.start_for(|| subjects.iter().map(Subject::weight_bytes).sum())?.device;
+        let computer = local.device.start_for(|| subjects.iter().map(Subject::weight_bytes).sum())?;
         Ok(Self {
             work: WorkFolder::open(&paths[0].with_extension(""), JOB)?,
             paths,
             engine: EngineOptions { load: local.cache.load_options(), ..EngineOptions::default() }
-                .chunked(None, &*device),
-            device,
+                .chunked(None, &*computer.device),
+            computer,
             concurrency: remote.concurrency,
-            bars: Bars::default(),
         })
     }
 
     pub(super) fn bench(&self) -> Bench<'_> {
         Bench {
-            device: &self.device,
+            device: &self.computer.device,
             engine: self.engine,
             concurrency: self.concurrency,
             work: &self.work,
-            progress: &self.bars,
+            progress: &self.computer.bars,
         }
     }
 }

@@ -1,4 +1,5 @@
 mod access;
+mod guard;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,10 +9,11 @@ use hone_io::bytes_text;
 use hone_server::{Loaded, ModelArgument, Server, Sources, TextSettings};
 
 use self::access::AccessArgs;
+use self::guard::GuardArgs;
 use crate::Result;
 use crate::computing::{Computer, DeviceArgs, bytes_for};
 use crate::log::{self, Format};
-use crate::options::{EngineArgs, Usage};
+use crate::options::{EngineArgs, Usage, first_given};
 use crate::terminal::say;
 
 pub const DEFAULT_PORT: u16 = 8000;
@@ -27,8 +29,18 @@ enum Task {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Hub ids such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, checkpoint folders, or GGUF files
-    #[arg(value_name = "MODEL", required_unless_present = "repository")]
+    #[command(flatten)]
+    served: ModelArgs,
+    #[command(flatten)]
+    access: AccessArgs,
+    #[command(flatten)]
+    guard: GuardArgs,
+}
+
+#[derive(clap::Args)]
+struct ModelArgs {
+    /// Hub ids such as HuggingFaceTB/SmolLM2-135M-Instruct or owner/name:Q4_K_M, checkpoint folders, GGUF files, or the URL of one OpenAI-compatible server to stand in front of
+    #[arg(value_name = "MODEL", required_unless_present_any = ["repository", "rails", "index"])]
     models: Vec<PathBuf>,
     /// Serve the models in a folder with Triton's layout
     #[arg(long, visible_alias = "model-repository", value_name = "DIR")]
@@ -58,11 +70,9 @@ pub struct Args {
     engine: EngineArgs,
     #[command(flatten)]
     device: DeviceArgs,
-    #[command(flatten)]
-    access: AccessArgs,
 }
 
-impl Args {
+impl ModelArgs {
     fn arguments(&self) -> Result<Vec<ModelArgument>> {
         let (models, names) = (&self.models, &self.served_model_name);
         if models.len() > 1 && ![0, models.len()].contains(&names.len()) {
@@ -105,21 +115,29 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result {
+pub fn run(Args { served: mut args, access, guard }: Args) -> Result {
+    let (plan, options) = (guard.plan(&mut args.models, args.repository.is_some())?, access.into());
+    let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
+    let for_any = [("--adapter", !args.adapter.is_empty()), ("--task", args.task != Task::Auto)];
+    let for_running = first_given(own).or(first_given(for_any)).or(args.engine.option_for_running());
+    let for_running = for_running.or(args.device.given().filter(|_| !plan.is_active()));
+    if let Some(option) = for_running.filter(|_| args.models.is_empty() && args.repository.is_none()) {
+        return Err(Usage(format!("{option} does nothing, since no MODEL runs here")).into());
+    }
     let (arguments, mut settings) = (args.arguments()?, args.settings()?);
     let models = arguments.iter().map(|own| &own.model).chain(&settings.draft);
     let computer = args.device.start_for(|| models.map(|model| bytes_for(model, false)).sum())?;
     settings.engine = settings.engine.chunked(args.prefill_chunk.map(usize::from), &*computer.device);
-    let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
-    let for_generating =
-        own.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name).or(args.engine.option_for_generating());
-    let server = Server::with_options(args.access.into()).map_err(|error| match error {
+    let for_generating = first_given(own).or(args.engine.option_for_generating());
+    let names = if plan.has_upstream() { args.served_model_name } else { Vec::new() };
+    let load_guard = plan.loader(&options, names, &computer)?;
+    let server = Server::with_options(options).map_err(|error| match error {
         hone_server::Error::Exposed(_) => Box::new(Usage(error.to_string())) as Box<dyn std::error::Error>,
         other => other.into(),
     })?;
     let sources =
         Sources { repository: args.repository, first: args.load_model, settings, ..sources(arguments, computer) };
-    serve(server, sources, args.log_format, for_generating)
+    serve(server.guarded(load_guard), sources, args.log_format, for_generating)
 }
 
 pub fn sources(arguments: Vec<ModelArgument>, Computer { device, host, bars }: Computer) -> Sources {

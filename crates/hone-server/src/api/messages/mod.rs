@@ -21,10 +21,10 @@ pub(crate) async fn create(call: Caller, body: Body) -> Result<Response> {
     let started = call.with_fields(body, "messages", |call, fields| {
         let (model, is_streamed) = (fields.model(call, Served::generates)?, fields.flag("stream")?.unwrap_or(false));
         input::into_chat(fields, call)?;
-        Ok((fields.order(Route::Chat, model, call)?.submit(call)?, is_streamed))
+        Ok((fields.submit(Route::Chat, model, is_streamed, call)?, is_streamed))
     });
-    let (replies, is_streamed) = started.await?;
-    tell(replies, Blocks::default(), is_streamed).await
+    let (pending, is_streamed) = started.await?;
+    tell(pending.replies().await?, Blocks::default(), is_streamed).await
 }
 
 pub(crate) async fn count_tokens(call: Caller, body: Body) -> Result<Json<Value>> {
@@ -57,6 +57,7 @@ fn block(piece: &Piece, is_whole: bool) -> Value {
 fn message(replies: &Replies, blocks: Vec<Value>) -> Value {
     let (choice, cached) = (&replies.choices[0], replies.savings().cached_tokens);
     let reason = choice.finish.map(|finish| match finish {
+        _ if choice.is_blocked => "refusal",
         Finish::Length => "max_tokens",
         Finish::Stop if choice.stop_string.is_some() => "stop_sequence",
         Finish::Stop if choice.calls > 0 => "tool_use",
@@ -80,7 +81,7 @@ fn stop_of_last(count: usize) -> Option<Value> {
 
 impl Teller for Blocks {
     fn whole(self, replies: &mut Replies, pieces: Vec<Vec<Piece>>) -> Value {
-        message(replies, pieces[0].iter().map(|piece| block(piece, true)).collect())
+        replies.with_extras(message(replies, pieces[0].iter().map(|piece| block(piece, true)).collect()))
     }
 
     fn opening(&mut self, replies: &Replies) -> Vec<Event> {
@@ -107,7 +108,7 @@ impl Teller for Blocks {
             let delta = json!({"stop_reason": whole["stop_reason"], "stop_sequence": whole["stop_sequence"]});
             events.extend(stop_of_last(self.0.len()));
             events.extend([
-                json!({"type": "message_delta", "delta": delta, "usage": whole["usage"]}),
+                replies.with_extras(json!({"type": "message_delta", "delta": delta, "usage": whole["usage"]})),
                 json!({"type": "message_stop"}),
             ]);
         }

@@ -19,11 +19,11 @@ pub(crate) async fn create(call: Caller, body: Body) -> Result<Response> {
     let started = call.with_fields(body, "input", |call, fields| {
         let (model, is_streamed) = (fields.model(call, Served::generates)?, fields.flag("stream")?.unwrap_or(false));
         let (settings, items) = input::into_chat(fields, call)?;
-        let replies = fields.order(Route::Chat, model, call)?.submit(call)?;
-        Ok((replies, output::Output::new(settings, items), is_streamed))
+        let pending = fields.submit(Route::Chat, model, is_streamed, call)?;
+        Ok((pending, output::Output::new(settings, items), is_streamed))
     });
-    let (replies, output, is_streamed) = started.await?;
-    tell(replies, output, is_streamed).await
+    let (pending, output, is_streamed) = started.await?;
+    tell(pending.replies().await?, output, is_streamed).await
 }
 
 fn id_in(uri: &Uri) -> &str {

@@ -28,7 +28,8 @@ fn merged(mut base: Value, more: Value) -> Value {
 
 fn take_logprobs(replies: &mut Replies) -> Vec<Value> {
     let tokens = std::mem::take(&mut replies.choices[0].tokens);
-    logprobs::for_chat(&tokens, &replies.tokenizer)["content"].as_array().cloned().unwrap_or_default()
+    let all = replies.tokenizer.as_ref().map(|own| logprobs::for_chat(&tokens, own)).unwrap_or_default();
+    all["content"].as_array().cloned().unwrap_or_default()
 }
 
 impl Output {
@@ -72,6 +73,7 @@ impl Output {
     fn response(&self, replies: &Replies) -> Value {
         let (status, reason) = match replies.choices[0].finish {
             None => ("in_progress", None),
+            _ if replies.choices[0].is_blocked => ("incomplete", Some(json!({"reason": "content_filter"}))),
             Some(Finish::Stop) => ("completed", None),
             Some(Finish::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
         };
@@ -86,7 +88,7 @@ impl Output {
         });
         let output: Vec<_> = (0..self.pieces.len()).map(|index| self.item(index, true)).collect();
         let rest = json!({"model": replies.model.name, "status": status, "error": null, "incomplete_details": reason, "output": output, "usage": usage});
-        let response = merged(self.response.clone(), rest);
+        let response = replies.with_extras(merged(self.response.clone(), rest));
         if replies.is_finished() && response["store"] == true {
             replies.call.app.responses.put(&replies.call, &response, &[&self.items[..], &output].concat());
         }
