@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from live_server import running
+from mock_model import mock_server
 
 ROOT = Path(__file__).resolve().parent.parent
 HONE = os.environ.get("HONE", str(ROOT / "target/release/hone"))
@@ -40,6 +41,18 @@ def hone(scratch):
         return json.loads(done.stdout)
 
     return run
+
+
+def failure(*arguments, code=1):
+    done = subprocess.run([HONE, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == code, done.stderr
+    return done.stderr
+
+
+@pytest.fixture
+def mock():
+    with mock_server() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -107,3 +120,23 @@ def browser():
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def chat(server, *contents, headers=None, **fields):
+    """The reply to a conversation that the user starts."""
+    messages = [{"role": ["user", "assistant"][at % 2], "content": own} for at, own in enumerate(contents)]
+    return server.send("/v1/chat/completions", {"messages": messages} | fields, headers)
+
+
+def text_of(answer):
+    assert answer.status == 200, answer.text
+    if answer.text.startswith("data:"):
+        return "".join(own["delta"].get("content") or "" for event in answer.events() for own in event["choices"])
+    return answer.json()["choices"][0]["message"]["content"]

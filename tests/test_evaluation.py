@@ -3,60 +3,23 @@
 import json
 import re
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect
 from scipy.stats import spearmanr
 from sklearn.metrics import cohen_kappa_score
 
-from conftest import HONE, eventually, write_rows
+from conftest import HONE, eventually, failure, write_rows
 
 SUMS = 'data = "rows.jsonl"\nanswer = "n"\nmatch = "number"\n[[prompt]]\nname = "p"\nversion = 1\nchat = true\n'
 SUMS += 'template = "Say {{ n }}"\n'
-
-
-class Model(BaseHTTPRequestHandler):
-    """Its server's `reply` gives a text, or a status with headers."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.asked.append((time.monotonic(), body))
-        reply = self.server.reply(body["messages"][-1]["content"] if "messages" in body else body["prompt"], body)
-        status, headers = (200, {}) if isinstance(reply, str) else reply
-        text = json.dumps({"choices": [{"message": {"content": reply}}]} if status == 200 else {"error": "not now"})
-        self.send_response(status)
-        for name, value in (headers | {"content-length": str(len(text))}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def mock():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.asked, server.url = [], f"http://user:secret@127.0.0.1:{server.server_port}/v1#mock"
-        server.handle_error = lambda *_: None
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def sums(folder, mock, rows, more=""):
     write_rows(folder / "rows.jsonl", [{"n": n} for n in range(rows)])
     (folder / "task.toml").write_text(SUMS + more)
     return ["eval", "task", str(folder / "task.toml"), mock.url, "-o", str(folder / "out")]
-
-
-def failure(*arguments):
-    done = subprocess.run([HONE, *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 1, done.stderr
-    return done.stderr
 
 
 def test_a_served_model_scores_as_it_does_here(hone, serve, tiny_models, tmp_path):

@@ -6,6 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from conftest import write_files
+
 CHAT = "**/v1/chat/completions"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 MARKUP_NAME = f"qwen3{MARKUP}"
@@ -404,3 +406,21 @@ def test_nothing_overflows_a_phone(page):
     page.get_by_role("button", name="Metrics").click()
     expect(page.locator("#throughput svg")).to_be_in_viewport()
     assert overflowing() == []
+
+
+def test_an_answer_shows_its_passages_as_text_and_a_block_is_named(blank_page, hone, serve, mock, tmp_path):
+    config = "rails: {input: {flows: [regex check input]}, config: {regex_detection: {input: {words: [swordfish]}}}}"
+    write_files(tmp_path, {"rails/config.yml": config, "a.txt": f"The canteen opens at seven. {MARKUP}"})
+    hone("index", tmp_path / "a.txt", "-o", tmp_path / "kb")
+    page, mock.reply = blank_page, lambda *_: "The canteen opens at seven."
+    with serve(mock.url, "--index", tmp_path / "kb", "--rails", tmp_path / "rails") as server:
+        page.goto(server.url)
+        expect(page.locator("#status")).to_have_text("Connected")
+        ask(page, "When does the canteen open?")
+        expect(page.locator(".answer")).to_have_text("The canteen opens at seven. [1]")
+        expect(page.locator(".citation summary")).to_have_text("[1] a.txt")
+        expect(page.locator(".citation blockquote")).to_contain_text(MARKUP)
+        ask(page, "swordfish")
+        expect(page.locator(".notice")).to_have_text("Blocked by a rail")
+        # Its polling would fail once the server has gone.
+        page.close()

@@ -9,7 +9,7 @@ import openai
 import pytest
 from openapi_spec_validator import validate
 
-from conftest import edited_copy
+from conftest import edited_copy, write_files
 
 NAMES = ["smol", "bert", "bert_pairs", "bert_tokens", "modernbert_texts"]
 TEXTS = ["the cat ran", "in there and in another café", "日本"]
@@ -101,7 +101,16 @@ def test_vllms_options(serve, tiny_models):
         assert len(server.json("/v1/embeddings", {"input": "a"})["data"][0]["embedding"]) == 64
 
 
-def test_requests_and_answers_are_as_the_openapi_document_says(server):
+@pytest.fixture
+def guarded(hone, serve, tiny_models, tmp_path):
+    config = "rails: {input: {flows: [regex check input]}, config: {regex_detection: {input: {words: [b]}}}}"
+    write_files(tmp_path, {"rails/config.yml": config, "a.txt": "A text."})
+    hone("index", tmp_path / "a.txt", "-o", tmp_path / "kb")
+    with serve(tiny_models / "smol", "--rails", tmp_path / "rails", "--index", tmp_path / "kb") as server:
+        yield server
+
+
+def test_requests_and_answers_are_as_the_openapi_document_says(server, guarded):
     document = server.json("/openapi.json")
     validate(document)
     chat = {"model": "smol", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3}
@@ -111,13 +120,15 @@ def test_requests_and_answers_are_as_the_openapi_document_says(server):
         "embeddings": {"input": "a"}, "rerank": {"model": "bert_pairs", "query": "a", "documents": ["b"]},
         "classify": {"model": "bert_tokens", "input": "a"}, "detokenize": {"tokens": [5]}, "infer": {"inputs": [text]},
         "generate": {"text_input": "a"}, "generate_stream": {"text_input": "a"}, "index": {}, "load": {}, "unload": {},
+        "moderations": {"input": "a"}, "search": {"query": "a"},
     }  # fmt: skip
     kept = server.json("/v1/responses", bodies["responses"])["id"]
     for path, operations in document["paths"].items():
         name = "bert_tokens" if path.endswith("load") else "smol"
         for method, operation in operations.items():
             body = bodies.get(path.rsplit("/")[-1], chat) if method == "post" else None
-            answer = server.send(path.format(name=name, version=1, id=kept), body, method=method.upper())
+            asked = guarded if path in ["/v1/moderations", "/v1/search"] else server
+            answer = asked.send(path.format(name=name, version=1, id=kept), body, method=method.upper())
             assert answer.status == 200, (path, answer.text)
             described = [
                 (operation.get("requestBody"), lambda body=body: body),

@@ -19,6 +19,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - uses: Swatinem/rust-cache@v2
       - uses: actions/cache@v4
         with:
