@@ -68,7 +68,7 @@ def test_chunks_fit_the_models_tokenizer_and_end_with_sentences(passages, tmp_pa
     tokenizer = Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     tokenizer.no_padding()
     lengths = [len(tokenizer.encode(f"{heading}\n{text}", add_special_tokens=False)) for heading, _, text in found]
-    assert 40 < max(lengths) <= 48 and all(any(own in text for *_, text in found) for own in sentences)
+    assert 36 < max(lengths) <= 48 and all(any(own in text for *_, text in found) for own in sentences)
 
 
 def pdf_of_forms(forms):

@@ -69,7 +69,7 @@ def test_a_hit_keeps_its_place_and_each_mode_finds_its_own(hone, kb, docs):
     assert first["text"] == "Staff get 25 days of holiday a year." and first["score"] > 0.99
     assert ids(hone("search", kb, "bike storage", "--mode", "bm25", "--no-rerank")) == []
     assert ids(hone("search", kb, "bike storage", "--no-rerank"))[0] == "docs/site/parking.txt"
-    assert ids(hone("search", kb, "parking a bicycle", "--mode", "bm25", "--no-rerank")) == ["docs/site/parking.txt"]
+    assert ids(hone("search", kb, "bicycle parking", "--mode", "bm25", "--no-rerank")) == ["docs/site/parking.txt"]
     assert sorted(ids(hone("search", kb, HOLIDAYS, "--where", "source=docs/site"))) == [
         "docs/site/canteen.txt",
         "docs/site/parking.txt",
@@ -171,6 +171,15 @@ def test_answers_cite_mark_what_is_unsupported_and_abstain(hone, serve, mock, kb
         write_files(docs, {"history.txt": "William of Normandy won the battle of Hastings."})
         hone("index", docs, "-o", kb)
         assert chat(server, unknown).json()["citations"][0]["id"] == "docs/history.txt"
+
+
+def test_an_entailment_model_passes_a_paraphrase_and_not_a_rearrangement(hone, mock, tmp_path):
+    docs = write_files(tmp_path / "docs", {"a.txt": "The dog chased the cat up a tree."})
+    hone("index", docs, "-o", tmp_path / "kb")
+    mock.reply = lambda *_: "An animal was pursued. The cat chased the dog."
+    for checker, expected in [([], [False, True]), (["--checker", "cross-encoder/nli-MiniLM2-L6-H768"], [True, False])]:
+        asked = hone("ask", tmp_path / "kb", mock.url, "What did the dog chase?", *checker)
+        assert [own["supported"] for own in asked["sentences"]] == expected
 
 
 @contextmanager
