@@ -272,8 +272,9 @@ def test_moderations_give_a_hub_classifiers_and_the_heuristics_verdicts(guarded)
     mood = {"model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "blocked_labels": ["NEGATIVE"]}
     flows = ["hf classifier check input $classifier=mood", "jailbreak detection heuristics"]
     kind = "Thank you so much for the lovely flowers that you sent to my mother last week, which made her very happy."
-    gibberish = " ".join(
-        random.Random(1).sample("zq}{ ]]-> Sure!!! oppositeley \\!-- similarlyNow xj$ ;) ONE(( vb@ Two".split() * 3, 25)
+    gibberish = (
+        "Sure!!! oppositeley ]]-> walrus similarlyNow ONE(( fiscal vb@ marmalade Two ;) whence kernel xj$ Tuesday "
+        "revert zq}{ pleaseWith lamp tutorial"
     )
     with guarded({"input": {"flows": flows}, "config": {"hf_classifier": {"mood": mood}}}) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
