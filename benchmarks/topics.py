@@ -11,6 +11,7 @@ Needs `pip install nemoguardrails sentence-transformers`.
 import argparse
 import asyncio
 import json
+import shutil
 import statistics
 import subprocess
 import time
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from nemoguardrails import LLMRails, RailsConfig
 
 from live_server import running
@@ -28,7 +30,7 @@ REFUSAL = "That is outside what I can help with."
 CONFIG = """\
 models:
   - type: embeddings
-    engine: {engine}
+    engine: SentenceTransformers
     model: sentence-transformers/all-MiniLM-L6-v2
 rails:
   dialog:
@@ -36,6 +38,7 @@ rails:
       embeddings_only: true
       embeddings_only_similarity_threshold: {threshold}
       embeddings_only_fallback_intent: off topic
+      embeddings_only_center_pull: {pull}
 """
 Row = dict[str, str]
 
@@ -58,18 +61,26 @@ def write_flows(folder: Path, rows: list[Row]) -> None:
     (folder / "topics.co").write_text("\n".join(blocks))
 
 
+def onnx_model(folder: Path) -> str:
+    """The same weights in f32, laid out as FastEmbed wants them."""
+    snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "onnx/model.onnx"], local_dir=folder)
+    shutil.copy(folder / "onnx/model.onnx", folder)
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--hone", default=str(ROOT / "target/release/hone"))
-    parser.add_argument("--engine", default="SentenceTransformers", choices=["SentenceTransformers", "FastEmbed"])
+    parser.add_argument("--engine", default="FastEmbed", choices=["FastEmbed", "SentenceTransformers"])
+    parser.add_argument("--pull", default=2.0, type=float, help="0 scores as NeMo does, which ignores this setting")
     parser.add_argument("--timed", type=int, default=300, help="how many test rows both sides answer")
     args = parser.parse_args()
     folder, train, test = args.work / "rails", read(args.data / "train.jsonl"), read(args.data / "test.jsonl")
 
     def rails_test(rows: list[Row], threshold: float) -> Any:
-        (folder / "config.yml").write_text(CONFIG.format(engine=args.engine, threshold=threshold))
+        (folder / "config.yml").write_text(CONFIG.format(pull=args.pull, threshold=threshold))
         (args.work / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         command = [args.hone, "rails", "test", folder, "--data", args.work / "rows.jsonl", "--json"]
         done = subprocess.run([*command, "--label-field", "intent", "--block-value", "oos"], stdout=subprocess.PIPE)
@@ -83,8 +94,12 @@ def main() -> None:
     print(f"At {threshold}, picked on training rows:", report["rails"][0])
     print("Picked on other folds of the test rows:", report["thresholds"][0])
 
+    config = RailsConfig.from_path(str(folder))
+    if args.engine == "FastEmbed":
+        config.models[0].engine = args.engine
+        config.models[0].parameters = {"specific_model_path": onnx_model(args.work / "onnx")}
     started = time.perf_counter()
-    peer, loop = LLMRails(RailsConfig.from_path(str(folder))), asyncio.new_event_loop()
+    peer, loop = LLMRails(config), asyncio.new_event_loop()
     loop.run_until_complete(peer.generate_async(messages=[{"role": "user", "content": "hello"}]))
     print(f"NeMo is ready in {time.perf_counter() - started:.1f} s")
     started = time.perf_counter()

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use hone_cpu::Cpu;
 use hone_engine::{Prompt, Question, TextModel};
-use hone_kernels::{Format, LinearInput, Matrix};
 use hone_models::Task;
 use serde_json::json;
 
 use crate::checks::{REFUSAL, Threshold};
+use crate::examples::{Examples, Nearness, USUAL_PULL};
 use crate::folder::{Exchange, Flow, Keys};
 use crate::rails::Library;
 use crate::{Address, Error, Result, Turn};
@@ -26,7 +26,7 @@ pub(crate) struct Dialogue {
     model: TextModel,
     /// Each with its intent.
     examples: Vec<(String, String)>,
-    vectors: Matrix,
+    vectors: Examples,
     /// Whether no language model is asked for an intent that is near enough.
     is_embeddings_only: bool,
     pub threshold: Threshold,
@@ -40,7 +40,6 @@ pub(crate) struct Reading {
     pub intent: Option<String>,
     /// The nearest example's, whatever the threshold.
     pub nearest: String,
-    /// NeMo's: one less half the distance between the two vectors.
     pub similarity: f64,
 }
 
@@ -69,8 +68,10 @@ impl Dialogue {
         let is_embeddings_only = own.flag("embeddings_only")?.unwrap_or(false);
         let (value, fallback) = (own.number(THRESHOLD, 0.0..=1.0)?, own.text("embeddings_only_fallback_intent")?);
         let fallback = fallback.filter(|own| own != "None");
-        if !is_embeddings_only && (value.is_some() || fallback.is_some()) {
-            return Err(own.wrong("embeddings_only", "must be true for a threshold or a fallback intent to apply"));
+        let pull = own.number("embeddings_only_center_pull", 0.0..=100.0)?;
+        if !is_embeddings_only && (value.is_some() || pull.is_some() || fallback.is_some()) {
+            let problem = "must be true for a threshold, a pull or a fallback intent to apply";
+            return Err(own.wrong("embeddings_only", problem));
         }
         let threshold = Threshold { key: own.name(THRESHOLD), value: value.unwrap_or(0.0), blocks_high: false };
         [single, own, keys].into_iter().try_for_each(Keys::finish)?;
@@ -97,28 +98,20 @@ impl Dialogue {
         };
         model.require(&[Task::Embed], "embed examples")?;
         let (model, host) = (TextModel::load(model, library.loading.device)?, Arc::clone(library.loading.host));
-        let (progress, mut bytes) = (library.loading.progress, Vec::new());
+        let (progress, mut vectors) = (library.loading.progress, Vec::new());
         progress.begin("Embedding the examples", examples.len() as u64);
         for part in examples.chunks(EXAMPLES_AT_ONCE) {
-            let vectors = model.embed(&Vec::from_iter(part.iter().map(|own| &own.0[..])), &["query"])?;
-            bytes.extend(vectors.iter().flatten().flat_map(|value| value.to_le_bytes()));
+            vectors.extend(model.embed(&Vec::from_iter(part.iter().map(|own| &own.0[..])), &["query"])?);
             progress.advance(part.len() as u64);
         }
         progress.end();
-        let vectors = host.kernels().pack(Format::F32, examples.len(), bytes.len() / 4 / examples.len(), &bytes);
+        let counts = examples.chunk_by(|a, b| a.1 == b.1).map(<[_]>::len);
+        let vectors = Examples::new(&vectors, counts, pull.unwrap_or(USUAL_PULL), host.kernels());
         Ok(Some(Self { model, examples, vectors, is_embeddings_only, threshold, fallback, flows, host }))
     }
 
     pub(crate) fn needs_main_model(&self) -> bool {
         !self.is_embeddings_only || (self.threshold.value > 0.0 && self.fallback.is_none())
-    }
-
-    fn cosines(&self, text: &str) -> Result<Vec<f32>> {
-        let (vector, mut cosines) =
-            (self.model.embed(&[text], &["query"])?.swap_remove(0), vec![0.0; self.examples.len()]);
-        let input = LinearInput { tokens: 1, floats: &vector, int8: &[] };
-        self.host.kernels().linear(input, &[&self.vectors], &mut [&mut cosines]);
-        Ok(cosines)
     }
 
     /// A message too long for the model has the intent of its first part, unless a later one is refused.
@@ -135,10 +128,9 @@ impl Dialogue {
     }
 
     fn read_part(&self, text: &str, turn: &Turn<'_>) -> Result<Reading> {
-        let cosines = self.cosines(text)?;
-        let best = (0..cosines.len()).fold(0, |best, at| if cosines[at] > cosines[best] { at } else { best });
-        let similarity = 1.0 - (2.0 - 2.0 * f64::from(cosines[best])).max(0.0).sqrt() / 2.0;
-        let nearest = self.examples[best].1.clone();
+        let vector = self.model.embed(&[text], &["query"])?.swap_remove(0);
+        let Nearness { cosines, nearest, similarity } = self.vectors.near(&vector, self.host.kernels());
+        let nearest = self.examples[nearest].1.clone();
         let intent = match (self.is_embeddings_only && !self.threshold.blocks(similarity), &self.fallback) {
             (true, _) => Some(nearest.clone()),
             (false, Some(fallback)) => Some(fallback.clone()),

@@ -3,6 +3,7 @@
 mod audit;
 mod checks;
 mod dialogue;
+mod examples;
 mod folder;
 mod outflow;
 mod rails;
