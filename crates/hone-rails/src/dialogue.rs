@@ -19,8 +19,9 @@ const THRESHOLD: &str = "embeddings_only_similarity_threshold";
 const SHOWN_EXAMPLES: usize = 5;
 const NO_INTENT: &str = "something else";
 const EXAMPLES_AT_ONCE: usize = 256;
-/// In the name of what the bot says, these make it a refusal.
-const REFUSING: [&str; 6] = ["refus", "cannot", "can't", "decline", "off topic", "out of scope"];
+/// What a bot that refuses cannot do, unlike a user who cannot log in.
+const WITHHELD: [&str; 10] =
+    ["advise", "answer", "assist", "comment", "discuss", "engage", "help", "provide", "respond", "talk"];
 
 pub(crate) struct Dialogue {
     model: TextModel,
@@ -50,8 +51,15 @@ pub(crate) struct Response<'a> {
     pub refuses: bool,
 }
 
+/// By the name of what the bot says. `explain card decline` and `inform payment refused` are answers.
 pub(crate) fn is_refusal(bot: &str) -> bool {
-    REFUSING.iter().any(|word| bot.replace(['_', '-'], " ").contains(word))
+    let words = Vec::from_iter(bot.split([' ', '_', '-']).filter(|word| !word.is_empty()));
+    (0..words.len()).any(|at| match &words[at..] {
+        ["refuse", ..] | ["off", "topic", ..] | ["out", "of", "scope", ..] | ["decline", "to", ..] => true,
+        ["decline" | "refusal", ..] => at == 0,
+        ["cannot" | "can't" | "cant", rest @ ..] => at == 0 || rest.first().is_none_or(|own| WITHHELD.contains(own)),
+        _ => false,
+    })
 }
 
 impl Dialogue {
@@ -197,5 +205,21 @@ impl Dialogue {
         let refuses = stops || is_fallback || bots.iter().any(|own| is_refusal(own));
         bots.extend((refuses && bots.is_empty()).then_some(REFUSAL));
         Response { bots, refuses }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_refusal;
+
+    #[test]
+    fn an_answer_about_a_refusal_is_not_one() {
+        for bot in ["refuse to respond", "politely_refuse", "decline politics", "inform cannot answer", "say off-topic"]
+        {
+            assert!(is_refusal(bot), "{bot}");
+        }
+        for bot in ["answer card declined", "explain card decline", "inform payment refused", "help cannot log in"] {
+            assert!(!is_refusal(bot), "{bot}");
+        }
     }
 }

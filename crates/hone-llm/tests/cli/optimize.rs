@@ -39,6 +39,15 @@ fn training_on_the_rounded_weights_is_kept_only_if_it_helps() {
 }
 
 #[test]
+fn a_noisy_move_is_shortened_on_text_that_was_set_aside() {
+    let scratch = Scratch::new();
+    scratch.write("text.txt", prose(8000, 1));
+    let report = scratch.json(&format!("{JOB} --type q4_0 --calibration-tokens 8704 --effort max --qat-tokens 8192"));
+    let ([before, after], method) = (crate::tune::change(&report, "qat_kl_divergence"), report["method"].to_string());
+    assert!(after < before && method.contains("% of its move") && !method.contains("100% of its move"), "{method}");
+}
+
+#[test]
 fn the_default_job_writes_its_own_text_and_its_reports_and_is_done_once() {
     let scratch = Scratch::new();
     let report = scratch.json("optimize model --calibration-tokens 3000");
