@@ -19,7 +19,7 @@ impl Language {
     pub(crate) const ENGLISH: Self = Self(Lang::Eng);
 
     /// `None` if the text is too short or too mixed to tell.
-    pub(crate) fn of(text: &str) -> Option<Self> {
+    pub fn of(text: &str) -> Option<Self> {
         let excerpt =
             |start: usize| &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + EXCERPT_BYTES)];
         let text = match text.len().checked_sub(3 * EXCERPT_BYTES) {

@@ -5,6 +5,7 @@ pub mod comparison;
 pub mod corpus;
 mod data;
 mod divergence;
+pub mod drift;
 mod evaluation;
 mod gate;
 pub mod judge;

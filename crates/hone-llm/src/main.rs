@@ -70,6 +70,8 @@ enum Command {
     Eval(Box<commands::eval::Command>),
     /// Hold two evaluations against each other, row by row
     Compare(commands::compare::Args),
+    /// Tell whether current texts, or their scores, have moved from a reference
+    Drift(Box<commands::drift::Args>),
     /// Measure a model's prefill and decode speed, or a server's under load
     Bench(Box<commands::bench::Args>),
     /// Show where a model's time goes, op by op, beside the most that this machine can do
@@ -115,6 +117,7 @@ fn main() -> ExitCode {
         }
         Command::Eval(command) => commands::eval::run(*command),
         Command::Compare(args) => commands::compare::run(args),
+        Command::Drift(args) => commands::drift::run(*args),
         Command::Bench(args) => commands::bench::run(*args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Inspect(args) => commands::inspect::run(args),

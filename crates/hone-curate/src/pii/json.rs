@@ -29,9 +29,9 @@ fn unescaped(text: &str) -> Option<String> {
 }
 
 /// What the escape at the start of `text` stands for, and its length.
-pub(super) fn escape(text: &str) -> (char, usize) {
+pub(super) fn escape(text: &str) -> Option<(char, usize)> {
     let of_len = |len: usize| Some((unescaped(text.get(..len)?)?.chars().next()?, len));
-    [2, 6, 12].into_iter().find_map(of_len).unwrap_or((char::REPLACEMENT_CHARACTER, 6))
+    [2, 6, 12].into_iter().find_map(of_len)
 }
 
 impl Json {

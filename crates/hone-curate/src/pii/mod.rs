@@ -22,7 +22,7 @@ use self::casing::with_capitals;
 pub use self::fields::{field_types, type_of_field};
 use self::json::Json;
 use self::names::{Find, NATIONALITY, OTHER_NAME, Tagger};
-use self::plain::Plain;
+pub use self::plain::Plain;
 pub use self::substitutes::substitute;
 use crate::{Error, Result};
 
@@ -161,6 +161,12 @@ pub fn replaced(text: &str, spans: &[Span], other: impl Fn(&str, &str) -> String
 /// Such as `Write to [EMAIL_ADDRESS].`
 pub fn masked(text: &str, spans: &[Span]) -> String {
     replaced(text, spans, |kind, _| format!("[{kind}]"))
+}
+
+/// A text's start, masked, since reports get shared.
+pub fn preview(text: &str) -> String {
+    let start = &text[..text.floor_char_boundary(400)];
+    hone_report::preview(&masked(start, &find_patterns(start)))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use super::Span;
 use super::json::{self, Json};
 
-pub(super) struct Plain<'a> {
+pub struct Plain<'a> {
     original: &'a str,
     pub text: Cow<'a, str>,
     /// After each character that was changed, its end here and in the original.
@@ -30,14 +30,23 @@ fn plain(letter: char) -> Option<char> {
 
 impl<'a> Plain<'a> {
     pub(super) fn of(original: &'a str) -> Self {
-        let has_escapes = original.contains('\\') && json::is_json(original);
+        Self::read(original, original.contains('\\') && json::is_json(original))
+    }
+
+    /// For a text that may have JSON within it, or a part of some. `None` if it has no escape.
+    pub fn unescaping(original: &'a str) -> Option<Self> {
+        let has_escapes = original.match_indices('\\').any(|(at, _)| json::escape(&original[at..]).is_some());
+        has_escapes.then(|| Self::read(original, true))
+    }
+
+    fn read(original: &'a str, has_escapes: bool) -> Self {
         if original.is_ascii() && !has_escapes {
             return Self { original, text: original.into(), shifts: Vec::new() };
         }
         let (mut text, mut shifts, mut at) = (String::with_capacity(original.len()), Vec::new(), 0);
         while let Some(first) = original[at..].chars().next() {
-            let is_escape = has_escapes && first == '\\';
-            let (letter, len) = if is_escape { json::escape(&original[at..]) } else { (first, first.len_utf8()) };
+            let escape = (has_escapes && first == '\\').then(|| json::escape(&original[at..])).flatten();
+            let (is_escape, (letter, len)) = (escape.is_some(), escape.unwrap_or((first, first.len_utf8())));
             at += len;
             text.extend(plain(letter));
             shifts.extend((is_escape || plain(letter) != Some(letter)).then_some([text.len(), at]));
@@ -46,7 +55,7 @@ impl<'a> Plain<'a> {
     }
 
     /// A character that was left out goes with the one before it, as an accent does.
-    pub(super) fn in_original(&self, mut spans: Vec<Span>) -> Vec<Span> {
+    pub fn in_original(&self, mut spans: Vec<Span>) -> Vec<Span> {
         for at in spans.iter_mut().flat_map(|span| [&mut span.bytes.start, &mut span.bytes.end]) {
             let [here, there] =
                 self.shifts[..self.shifts.partition_point(|own| own[0] <= *at)].last().unwrap_or(&[0; 2]);

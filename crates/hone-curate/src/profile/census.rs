@@ -3,11 +3,12 @@
 use hone_report::{Plot, Series, Unit, preview};
 use serde_json::{Value, json};
 
+use super::Seen;
 use super::map::Sampled;
 use super::spread::{Lengths, Vocabulary};
-use super::{Seen, shown};
 use crate::duplicates::Groups;
 use crate::job::{Spool, Stored, Tally, counted, share_text};
+use crate::pii;
 use crate::words::{Grams, Map};
 use crate::{Findings, MinHash};
 
@@ -74,7 +75,7 @@ impl Census {
             return self.labels.add("(others)", 1);
         }
         // Labels that are masked alike are told apart by a number.
-        let name = self.label_names.entry(key).or_insert_with_key(|key| match shown(label) {
+        let name = self.label_names.entry(key).or_insert_with_key(|key| match pii::preview(label) {
             _ if key.is_empty() => "(none)".into(),
             masked if masked != *key => format!("{masked} {}", known + 1),
             plain => plain,

@@ -5,7 +5,6 @@ use hone_models::Checkpoint;
 use hone_report::{Plot, Series};
 use serde_json::json;
 
-use super::shown;
 use crate::models::{self, Reader};
 use crate::vectors::{Vectors, layout};
 use crate::words::{Map, Set, each_word};
@@ -101,7 +100,7 @@ pub(super) fn add_map(
         let name = Vec::from_iter(words.into_iter().take(3).map(|own| own.1)).join(", ");
         let typical =
             &rows[members.iter().copied().max_by(|&a, &b| homes[a][0].1.total_cmp(&homes[b][0].1)).unwrap_or(0)];
-        table.push(vec![name.clone(), members.len().to_string(), shown(&typical.text)]);
+        table.push(vec![name.clone(), members.len().to_string(), pii::preview(&typical.text)]);
         let point = |row: &usize| json!({"source": rows[*row].source, "place": place(row)});
         listed.push(
             json!({"words": name, "typical": typical.source, "points": Vec::from_iter(members.iter().map(point))}),
@@ -123,7 +122,7 @@ pub(super) fn add_map(
         true => findings.sheet.sentence("No row on the map stands far from all the others."),
         false => findings.sheet.texts(
             ["Outlier", "text"].map(Into::into).into(),
-            far.iter().map(|own| vec![rows[own.0].source.clone(), shown(texts[own.0])]).collect(),
+            far.iter().map(|own| vec![rows[own.0].source.clone(), pii::preview(texts[own.0])]).collect(),
         ),
     }
     let far =

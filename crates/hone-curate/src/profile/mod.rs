@@ -45,12 +45,6 @@ struct Seen {
     label: Option<String>,
 }
 
-/// Reports get shared, so a quoted text is masked.
-fn shown(text: &str) -> String {
-    let start = &text[..text.floor_char_boundary(400)];
-    hone_report::preview(&pii::masked(start, &pii::find_patterns(start)))
-}
-
 /// As the model would read it: with its marks, and a conversation in its template.
 fn tokens_of(model: &Checkpoint, example: Example) -> Result<usize, hone_models::Error> {
     let codec = &model.codec;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::formula::{Average, Formula, Measure, Sample};
 pub(crate) use self::groups::{FOUR_FIFTHS, Grouping};
-pub(crate) use self::ranks::{Curve, curve_points};
+pub(crate) use self::ranks::{Curve, curve_points, descending};
 use crate::data::Origin;
 
 pub(crate) const DRAWS: usize = 1000;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// Rows with their scores, from the largest down.
 type Order = [(usize, f64)];
 
-pub(super) fn descending(scores: impl Iterator<Item = f64>) -> Vec<(usize, f64)> {
+pub(crate) fn descending(scores: impl Iterator<Item = f64>) -> Vec<(usize, f64)> {
     let mut order: Vec<_> = scores.enumerate().collect();
     order.sort_by(|a, b| b.1.total_cmp(&a.1));
     order

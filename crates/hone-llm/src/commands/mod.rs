@@ -5,6 +5,7 @@ pub mod classify;
 pub mod compare;
 pub mod data;
 pub mod doctor;
+pub mod drift;
 pub mod embed;
 pub mod eval;
 pub mod export;
