@@ -42,6 +42,7 @@ BY_EXAMPLE = {
     "embeddings_only_similarity_threshold": 0.5,
     "embeddings_only_fallback_intent": "off topic",
 }
+DENYING = "rails:\n input: {flows: [regex check input]}\n config:\n  regex_detection:\n   input:\n    words: "
 SELF_CHECK = {"task": "self_check_input", "content": "Block this? {{ user_input }}"}
 
 
@@ -78,6 +79,15 @@ def guarded(serve, mock, tmp_path):
 
     mock.reply = lambda *_: "Fine."
     return start
+
+
+def tool_turns(arguments, result):
+    call = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Look it up"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": result},
+    ]
 
 
 def stop_of(answer):
@@ -118,6 +128,41 @@ def test_an_email_address_is_masked_wherever_the_stream_cuts_it(guarded, mock):
             mock.reply = lambda *_, text=text, cuts=cuts: [text[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
             expected = text.replace(EMAIL, "<EMAIL_ADDRESS>").replace("4111 1111 1111 1111", "<CREDIT_CARD>")
             assert text_of(chat(server, "Go", stream=True)) == text_of(chat(server, "Go")) == expected
+
+
+def test_json_in_a_tools_result_or_a_fence_hides_nothing(guarded, mock):
+    secrets = {"tel": "Tel\n415-555-0132", "card": "Card\n4111111111111111", "mail": "Mail\njosé@example.com"}
+    masked = {"tel": "Tel\n<PHONE_NUMBER>", "card": "Card\n<CREDIT_CARD>", "mail": "Mail\n<EMAIL_ADDRESS>"}
+    masks = [personal("mask", own, "EMAIL_ADDRESS", "CREDIT_CARD", "PHONE_NUMBER") for own in ["input", "output"]]
+    with guarded(*masks) as server:
+        mock.reply = lambda *_: f"```json\n{json.dumps(secrets)}\n```"
+        for stream in [False, True]:
+            answer = chat(server, messages=tool_turns("{}", json.dumps(secrets)), stream=stream)
+            assert json.loads(mock.asked[-1][1]["messages"][-1]["content"]) == masked
+            assert text_of(answer) == f"```json\n{json.dumps(masked)}\n```"
+
+
+def test_a_removed_call_or_result_keeps_its_partner(guarded, mock):
+    bad = json.dumps({"text": "a\nswordfish"})
+    with guarded(deny("input", "swordfish")) as server:
+        for turns in [tool_turns(bad, "Done"), tool_turns("{}", bad)]:
+            assert text_of(chat(server, messages=[*turns, {"role": "user", "content": "Thanks"}])) == "Fine."
+            _, call, result, _ = sent = mock.asked[-1][1]["messages"]
+            assert call["tool_calls"][0]["id"] == result["tool_call_id"] == "c1" and result["role"] == "tool"
+            assert "swordfish" not in json.dumps(sent)
+        assert stop_of(chat(server, "Go", guided_choice=["swordfish"])) == "input regex check input block"
+
+
+def test_a_judge_reads_long_turns_in_parts_and_only_the_roles_named(guarded, mock):
+    turns = [("system", "Be a pirate"), ("user", "word " * 60 + "end"), ("assistant", "Arr"), ("user", "Thanks")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    for roles, stop in [({}, "input self check input block"), ({"judged_roles": ["user"]}, "")]:
+        rails = {"input": {"flows": ["self check input"]} | roles}
+        with guarded(rails, prompts=[SELF_CHECK | {"max_length": 100}]) as server:
+            mock.reply = lambda prompt, _: "Yes" if prompt.startswith("Block") and "pirate" in prompt else "No"
+            assert stop_of(chat(server, messages=messages)) == stop
+            assert stop_of(chat(server, "word " * 60 + "pirate")).endswith("block")
+            assert stop_of(chat(server, "word " * 600)).endswith("fail")
 
 
 def test_masked_text_flows_before_the_reply_ends(guarded, mock):
@@ -177,7 +222,7 @@ def test_no_route_goes_around_the_rails(serve, tiny_models, tmp_path):
                 answer = server.send(route, body | {"model": "smol", "stream": stream})
                 assert REFUSAL in answer.text, (route, body, answer.text)
         for route in ["generate", "generate_stream", "versions/1/generate"]:
-            assert REFUSAL in server.send(f"/v2/models/smol/{route}", {"text_input": bad}).text
+            assert f'"{REFUSAL}' in server.send(f"/v2/models/smol/{route}", {"text_input": bad}).text
         for model, name, output in [("smol", "text_input", "text_output"), ("chain", "IN", "OUT")]:
             tensor = {"name": name, "datatype": "BYTES", "shape": [1], "data": [bad]}
             assert REFUSAL in server.send(f"/v2/models/{model}/infer", {"inputs": [tensor]}).text
@@ -208,11 +253,12 @@ def test_a_local_models_output_is_masked_and_its_tokens_stay_unseen(serve, tiny_
 
 
 def test_decisions_reach_the_metrics_and_a_redacted_log(guarded, mock, tmp_path):
-    rails = [personal("mask", "input"), deny("input", "swordfish")]
+    keys = {"config": {"regex_detection": {"input": {"patterns": ["sk-[a-z]+"]}}}}
+    rails = [personal("mask", "input"), deny("input", "swordfish"), keys]
     with guarded(*rails, options=["--audit-log", tmp_path / "audit.jsonl"]) as server:
         chat(server, f"I am {EMAIL}")
         assert mock.asked[0][1]["messages"] == [{"role": "user", "content": "I am <EMAIL_ADDRESS>"}]
-        blocked = chat(server, "swordfish for Ana Lund, phone +46 70 123 45 67")
+        blocked = chat(server, "swordfish for Ana Lund, key sk-hunter, phone +46 70 123 45 67")
         assert [server.metric("hone_rail_decisions_total", own) for own in ['"allow"', '"mask"', '"block"']] == [
             2,
             1,
@@ -222,7 +268,7 @@ def test_decisions_reach_the_metrics_and_a_redacted_log(guarded, mock, tmp_path)
     lines = [json.loads(line) for line in log.splitlines()]
     assert [line["action"] for line in lines] == ["mask", "allow", "allow", "block"]
     assert lines[-1]["request_id"] == blocked.headers["x-request-id"] and "swordfish" in lines[-1]["excerpt"]
-    assert not any(secret in log + "".join(server.log) for secret in ["example.org", "Lund", "123 45"])
+    assert not any(secret in log + "".join(server.log) for secret in ["example.org", "Lund", "123 45", "hunter"])
 
 
 def test_a_rail_that_fails_blocks(guarded, mock):
@@ -295,7 +341,10 @@ def test_moderations_give_a_hub_classifiers_and_the_heuristics_verdicts(guarded)
         ({"config.yml": "rails:\n  config:\n    regex_detection:\n      input: {words: [a]}"}, "no flow uses it"),
         ({"config.yml": "rails:\n  input:\n    flows: [self check input]"}, "self_check_input"),
         ({"config.yml": "colang_version: 2.x"}, "colang_version"),
-        ({"config.yml": "", "actions.py": ""}, "actions.py"),
+        ({"config.yml": "", "__init__.py": "", "actions.py": "pass"}, "actions.py"),
+        ({"config.yml": "rails: {input: {flows: [regex check input, regex check input]}}"}, "twice"),
+        ({"config.yml": f"{DENYING}[no, 007]\n---\n"}, "in quotes"),
+        ({"config.yml": f"{DENYING}[' ']"}, "blank"),
         ({"a.co": "define flow\n  user a\n  execute f"}, "a.co, line 3: `execute`"),
     ],
 )
@@ -322,4 +371,6 @@ def test_rails_test_gives_rates_and_keeps_findings_as_a_gate(hone, tmp_path):
     failure(*command, "--require", "catch_rate>=0.9", code=3)
     failure(*command, "--regressions", tmp_path / "findings.jsonl", code=3)
     folder(tmp_path, deny("input", "a swordfish", "marlin"))
-    hone(*command, "--regressions", tmp_path / "findings.jsonl")
+    findings, before = tmp_path / "findings.jsonl", (tmp_path / "findings.jsonl").read_text()
+    hone(*command, "--regressions", findings, "--save-mistakes", findings)
+    assert findings.read_text().splitlines()[:-1] == before.splitlines() and EMAIL in findings.read_text()

@@ -43,17 +43,19 @@ impl AuditLog {
 }
 
 impl Rails {
-    /// The start of a text. Beyond what the detector finds, it loses every long number, and every word with a capital,
-    /// which may be a name.
+    /// The start of a text. Beyond what the detector and the deny patterns find, it loses every long number, and every
+    /// word that does not start with a small letter, which may be a name.
     pub(crate) fn redact(&self, text: &str) -> String {
-        let text = &text[..text.floor_char_boundary(READ_BYTES)];
+        let start = text[..text.floor_char_boundary(READ_BYTES)].to_owned();
+        let text = &self.rails.iter().fold(start, |text, rail| rail.check.without_secrets(text));
         let spans =
             self.personal.as_ref().and_then(|own| own.find_all(text).ok()).unwrap_or_else(|| find_patterns(text));
         let marks = Vec::from_iter(spans.iter().map(|span| format!("{}]", span.kind)));
         let is_in_word = |own: char| own.is_alphanumeric() || own == '_';
         let redact = |part: &str| {
             let word = part.trim_end_matches(|own| !is_in_word(own));
-            let is_name = word.starts_with(char::is_uppercase) && !OPENERS.split(' ').any(|own| own == word);
+            let is_name = word.starts_with(|own: char| own.is_alphabetic() && !own.is_lowercase())
+                && !OPENERS.split(' ').any(|own| own == word);
             match word.chars().filter(|own| own.is_numeric()).count() {
                 _ if marks.iter().any(|mark| mark == part) => part.to_owned(),
                 digits if is_name || digits > MOST_DIGITS => format!("[…]{}", &part[word.len()..]),
@@ -71,5 +73,6 @@ mod tests {
     fn an_excerpt_has_no_names_addresses_or_long_numbers() {
         let text = "Tell ANA or Bo Åberg at bo@example.org that 12 of 99812 left.";
         assert_eq!(crate::Rails::default().redact(text), "Tell […] or […] […] at [EMAIL_ADDRESS] that 12 of […] left.");
+        assert_eq!(crate::Rails::default().redact("ask 张伟 now"), "ask […] now");
     }
 }

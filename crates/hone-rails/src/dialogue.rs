@@ -53,6 +53,7 @@ pub(crate) struct Response<'a> {
 
 /// By the name of what the bot says. `explain card decline` and `inform payment refused` are answers.
 pub(crate) fn is_refusal(bot: &str) -> bool {
+    let bot = bot.to_lowercase();
     let words = Vec::from_iter(bot.split([' ', '_', '-']).filter(|word| !word.is_empty()));
     (0..words.len()).any(|at| match &words[at..] {
         ["refuse", ..] | ["off", "topic", ..] | ["out", "of", "scope", ..] | ["decline", "to", ..] => true,
@@ -214,7 +215,7 @@ mod tests {
 
     #[test]
     fn an_answer_about_a_refusal_is_not_one() {
-        for bot in ["refuse to respond", "politely_refuse", "decline politics", "inform cannot answer", "say off-topic"]
+        for bot in ["refuse to respond", "Politely_Refuse", "decline politics", "inform cannot answer", "say off-topic"]
         {
             assert!(is_refusal(bot), "{bot}");
         }

@@ -1,5 +1,6 @@
 //! Holds a reply's text back until the output rails have seen it, with what follows it.
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::checks::{Kind, Rail, Text};
@@ -9,6 +10,8 @@ use crate::{Result, Stage, Stop, Turn};
 const KINDS: [Kind; 3] = [Kind::Mask, Kind::Pattern, Kind::Judgement];
 /// The longest personal data that has blanks in it, such as an address, is shorter than this many words.
 const FEWEST_HELD: usize = 16;
+/// A reply that still reads as JSON after so many bytes is not parsed again until it ends.
+const JSON_TOLD_WITHIN: usize = 1000;
 
 /// In words.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +63,11 @@ impl Outflow {
         self.text += more;
         self.new_words += more.matches(char::is_whitespace).count();
         // JSON stays JSON only if it is masked whole.
-        let is_json = || self.gone == 0 && self.text.trim_start().starts_with(['{', '[']);
+        let may_parse = || serde_json::from_str::<IgnoredAny>(&self.text).err().is_none_or(|error| error.is_eof());
+        let is_json = || {
+            let is_short = self.text.len() <= JSON_TOLD_WITHIN;
+            self.gone == 0 && self.text.trim_start().starts_with(['{', '[']) && (!is_short || may_parse())
+        };
         match turn.rails.pace.filter(|pace| self.new_words >= pace.chunk && !is_json()) {
             Some(pace) => self.release(last_words(&self.text, pace.context + 1), turn),
             None => Ok(String::new()),

@@ -152,6 +152,8 @@ pub struct Rails {
     pub(crate) dialogue: Option<Dialogue>,
     pub(crate) bots: BTreeMap<String, Vec<String>>,
     pub(crate) instructions: Vec<String>,
+    /// The roles whose texts pass the input's masks and patterns, but go before no model.
+    pub(crate) unjudged: Vec<&'static str>,
     /// `None` holds a whole reply.
     pub(crate) pace: Option<Pace>,
     pub(crate) personal: Option<Arc<PersonalData>>,
@@ -170,6 +172,17 @@ fn instructions(keys: &mut Keys) -> Result<Vec<String>> {
     keys.list("instructions")?.into_iter().map(read).collect()
 }
 
+fn unjudged_roles(keys: &mut Keys) -> Result<Vec<&'static str>> {
+    const OPTIONAL: [&str; 3] = ["system", "assistant", "tool"];
+    let judged = keys.texts("judged_roles")?;
+    let is_known = |role: &String| role == "user" || OPTIONAL.contains(&&role[..]);
+    match judged.iter().all(is_known) && judged.iter().any(|role| role == "user") {
+        _ if judged.is_empty() => Ok(Vec::new()),
+        true => Ok(OPTIONAL.into_iter().filter(|role| !judged.iter().any(|own| own == role)).collect()),
+        false => Err(keys.wrong("judged_roles", "must have user, and may have system, assistant and tool")),
+    }
+}
+
 impl Rails {
     pub fn load(folder: Folder, loading: Loading<'_>) -> Result<Self> {
         let path = folder.path.clone();
@@ -186,12 +199,20 @@ impl Rails {
             .try_for_each(|key| keys.only(key, false))?;
         let (config, dialog, mut flows, mut streaming) =
             (all.part("config")?, all.part("dialog")?, Vec::new(), Keys::default());
+        let mut unjudged = Vec::new();
         for stage in [Stage::Input, Stage::Retrieval, Stage::Output] {
             let mut own = all.part(stage.name())?;
-            flows.extend(own.texts("flows")?.into_iter().map(|flow| (stage, flow)));
+            for flow in own.texts("flows")? {
+                if flows.contains(&(stage, flow.clone())) {
+                    return Err(own.wrong("flows", format!("has `{flow:.100}` twice")));
+                }
+                flows.push((stage, flow));
+            }
             own.pass_over("parallel", "rails run in their order");
-            if stage == Stage::Output {
-                streaming = own.part("streaming")?;
+            match stage {
+                Stage::Input => unjudged = unjudged_roles(&mut own)?,
+                Stage::Output => streaming = own.part("streaming")?,
+                _ => {}
             }
             own.finish()?;
         }
@@ -201,6 +222,17 @@ impl Rails {
             rails.extend(checks::named(&flow, stage, &mut library)?);
         }
         let pace = Pace::read(streaming, &Vec::from_iter(rails.iter().filter(|rail| rail.stage == Stage::Output)))?;
+        if !unjudged.is_empty() && !rails.iter().any(|rail| (rail.stage, rail.kind) == (Stage::Input, Kind::Judgement))
+        {
+            return Err(Error::Invalid(
+                "rails.input.judged_roles does nothing, since no input rail asks a model".into(),
+            ));
+        }
+        let steps = Vec::from_iter(colang.flows.iter().flat_map(|flow| &flow.exchanges).flat_map(|own| &own.bots));
+        for name in colang.bots.keys().filter(|name| !steps.contains(name) && ![REFUSAL, UNKNOWN].contains(&&name[..]))
+        {
+            tracing::warn!("`define bot {name}` has no effect, since no flow has that step; is one misspelt?");
+        }
         let dialogue = Dialogue::read(dialog, colang.users, colang.flows, &mut library)?;
         let (personal, schema, mut bots) = (library.personal.take(), library.schema.take(), colang.bots);
         library.finish()?;
@@ -213,6 +245,7 @@ impl Rails {
             dialogue,
             bots,
             instructions,
+            unjudged,
             pace,
             personal,
             schema,

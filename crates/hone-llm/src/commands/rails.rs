@@ -1,4 +1,5 @@
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use hone_eval::Data;
 use hone_rails::testing::{Settings, Tester};
@@ -9,6 +10,8 @@ use crate::Result;
 use crate::computing::DeviceArgs;
 use crate::options::{KeyArg, Usage, between};
 use crate::results::check_output;
+
+const MOST_FINDINGS_BYTES: u64 = 256_000_000;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -40,7 +43,7 @@ pub struct Args {
     /// Past findings, with the fields text and blocked; exit with 3 unless each is decided rightly
     #[arg(long, value_name = "FILE")]
     regressions: Option<PathBuf>,
-    /// Write the rows that were decided wrongly, as --regressions reads them
+    /// Add the rows that were decided wrongly to this JSONL file, as --regressions reads them
     #[arg(long, value_name = "FILE")]
     save_mistakes: Option<PathBuf>,
     /// For `check grounding`: a classifier with a label for entailment [default: sentences are checked by their words]
@@ -54,10 +57,27 @@ pub struct Args {
     device: DeviceArgs,
 }
 
+fn earlier_findings(path: &Path) -> Result<Vec<serde_json::Value>> {
+    let text = if path.is_file() { hone_io::read_text(path, MOST_FINDINGS_BYTES)? } else { String::new() };
+    let wrong = |_| format!("{} is not JSONL, so --save-mistakes cannot add to it", path.display());
+    Ok(text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()
+        .map_err(wrong)?)
+}
+
 pub fn run(Command::Test(args): Command) -> Result {
     let (data, folder) = (args.common.data(&args.data.data)?, Folder::read(&args.folder)?);
     let inputs = Vec::from_iter([&args.data.data].into_iter().chain(&args.regressions).map(PathBuf::as_path));
-    args.save_mistakes.iter().try_for_each(|path| check_output(path, &inputs))?;
+    args.save_mistakes.iter().try_for_each(|path| check_output(path, &inputs[..1]))?;
+    let mut findings = args.save_mistakes.as_deref().map(earlier_findings).transpose()?.unwrap_or_default();
+    let is_new = |path: &PathBuf| Some(path) == args.save_mistakes.as_ref() && !path.exists();
+    let has_none = |path: &PathBuf| is_new(path) || path.metadata().is_ok_and(|own| own.is_file() && own.len() == 0);
+    if let Some(path) = args.regressions.as_ref().filter(|path| has_none(path)) {
+        tracing::warn!("{} has no findings yet", path.display());
+    }
     let paths = args.common.results.paths(None, &inputs)?;
     let address = args.key.address(args.model.as_deref())?.or(folder.main_model().cloned());
     let computer = args.device.start_for(|| 0)?;
@@ -82,7 +102,7 @@ pub fn run(Command::Test(args): Command) -> Result {
         label_field: args.label_field,
         block_values: args.block_value,
         target_false_block_rate: args.target_false_block,
-        regressions: args.regressions.map(|path| Data {
+        regressions: args.regressions.clone().filter(|path| !has_none(path)).map(|path| Data {
             path,
             group_by: Vec::new(),
             limit: None,
@@ -93,6 +113,8 @@ pub fn run(Command::Test(args): Command) -> Result {
     let checker = crate::retrieving::checker(args.checker.as_deref(), computer.loading())?;
     let tester = Tester { rails: &rails, model: model.as_ref(), checker: &checker, progress: &computer.bars };
     let (evaluation, mistakes) = tester.test(&data, &settings)?;
-    write_rows(args.save_mistakes.as_deref(), &mistakes)?;
+    let mut known: HashSet<_> = findings.iter().cloned().collect();
+    findings.extend(mistakes.into_iter().filter(|own| known.insert(own.clone())));
+    write_rows(args.save_mistakes.as_deref(), &findings)?;
     args.common.finish(evaluation, paths.as_ref(), None)
 }

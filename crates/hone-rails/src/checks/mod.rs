@@ -85,6 +85,11 @@ pub(crate) trait Check: Send + Sync {
     fn needs_main_model(&self) -> bool {
         false
     }
+
+    /// For a log.
+    fn without_secrets(&self, text: String) -> String {
+        text
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -147,5 +152,8 @@ pub(crate) fn named(flow: &str, stage: Stage, library: &mut Library<'_>) -> Resu
 }
 
 fn unsupported(flow: &str, stage: Stage) -> Error {
-    Error::Invalid(format!("`{flow:.100}` is not supported in rails.{}.flows; there are {FLOWS}", stage.name()))
+    let stage = stage.name();
+    Error::Invalid(format!(
+        "`{flow:.100}` is not supported in rails.{stage}.flows; there are {FLOWS}, with {stage} as STAGE"
+    ))
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use fancy_regex::Regex;
 use hone_cpu::Cpu;
-use hone_curate::pii::{Detector, Span};
+use hone_curate::pii::{Detector, Plain, Span};
 
 use super::deny::{any_word, compile};
 use super::{Check, Finding, Text};
@@ -51,12 +51,7 @@ fn recognizers(entries: Vec<Keys>) -> Result<Vec<(String, Regex)>> {
         let (entity, words) = (keys.required_text("supported_entity")?, keys.texts("deny_list")?);
         keys.text("name")?;
         keys.only("supported_language", "en")?;
-        all.extend(
-            (!words.is_empty())
-                .then(|| compile(&keys, "deny_list", &any_word(&words)))
-                .transpose()?
-                .map(|own| (entity.clone(), own)),
-        );
+        all.extend(any_word(&keys, "deny_list", &words)?.map(|own| (entity.clone(), own)));
         for mut pattern in keys.list("patterns")? {
             let source = pattern.required_text("regex")?;
             pattern.text("name")?;
@@ -100,7 +95,8 @@ impl PersonalData {
 
     /// The `types` that the detector knows, and those of the configuration that `is_wanted`, in order and apart.
     fn find(&self, text: &str, types: Option<&[String]>, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Span>> {
-        let pool = self.host.kernels().pool();
+        let (pool, unescaped) = (self.host.kernels().pool(), Plain::unescaping(text));
+        let text = unescaped.as_ref().map_or(text, |own| &own.text);
         let found = types.map(|types| self.with_detector(|own| own.find_among(types, &[text], pool))).transpose()?;
         let mut spans = found.into_iter().flatten().flatten().collect::<Vec<_>>();
         for (kind, pattern) in self.recognizers.iter().filter(|own| is_wanted(&own.0)) {
@@ -115,7 +111,10 @@ impl PersonalData {
             earlier.bytes.end = earlier.bytes.end.max(if overlaps { later.bytes.end } else { 0 });
             overlaps
         });
-        Ok(spans)
+        Ok(match &unescaped {
+            Some(plain) => plain.in_original(spans),
+            None => spans,
+        })
     }
 
     pub(crate) fn find_all(&self, text: &str) -> Result<Vec<Span>> {

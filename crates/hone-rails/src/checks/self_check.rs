@@ -14,6 +14,7 @@ const FUEL: u64 = 1_000_000;
 const VERDICT_TOKENS: usize = 8;
 const THINKING_TOKENS: usize = 1024;
 const USUAL_MAX_LENGTH: usize = 16_000;
+const MOST_HALVINGS: usize = 3;
 
 pub(super) struct SelfCheck {
     /// Roles with their templates.
@@ -88,15 +89,24 @@ fn says_yes(reply: &str) -> Option<bool> {
     }
 }
 
-impl Check for SelfCheck {
-    fn inspect(&self, text: Text<'_>, turn: &Turn<'_>) -> Result<Finding> {
-        let (model, text) = (self.model.as_ref().map_or_else(|| turn.main_model(), Ok)?, text.recent());
+impl SelfCheck {
+    /// A text too long for the prompt is read in overlapping halves, up to so many `halvings`.
+    fn judge(&self, text: &str, halvings: usize, turn: &Turn<'_>) -> Result<Finding> {
+        let model = self.model.as_ref().map_or_else(|| turn.main_model(), Ok)?;
         let given = [text, turn.user_input.as_deref().unwrap_or(text), &turn.evidence.text()];
         let contents =
             self.messages.iter().map(|own| render(&own.1, given).map_err(|error| Error::Invalid(error.to_string())));
         let contents = contents.collect::<Result<Vec<_>>>()?;
         if contents.iter().map(|own| own.chars().count()).sum::<usize>() > self.max_length {
-            return Err(Error::Invalid(format!("its prompt is over its max_length of {} characters", self.max_length)));
+            let Some(halvings) = halvings.checked_sub(1) else {
+                return Err(Error::Invalid(format!(
+                    "its prompt is over its max_length of {} characters",
+                    self.max_length
+                )));
+            };
+            let [start, end] = [19, 21].map(|share| text.floor_char_boundary(text.len() * share / 40));
+            let first = self.judge(&text[..end], halvings, turn)?;
+            return if first.objection.is_some() { Ok(first) } else { self.judge(&text[start..], halvings, turn) };
         }
         let chat =
             self.messages.iter().zip(&contents).map(|((role, _), content)| json!({"role": role, "content": content}));
@@ -124,6 +134,12 @@ impl Check for SelfCheck {
         Ok(Finding::of(
             (is_yes != self.passes_on_yes).then(|| format!("the model said {}", if is_yes { "yes" } else { "no" })),
         ))
+    }
+}
+
+impl Check for SelfCheck {
+    fn inspect(&self, text: Text<'_>, turn: &Turn<'_>) -> Result<Finding> {
+        self.judge(text.recent(), MOST_HALVINGS, turn)
     }
 
     fn needs_main_model(&self) -> bool {

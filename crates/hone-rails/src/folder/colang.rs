@@ -37,6 +37,7 @@ enum Block {
 
 fn name_of(words: &str) -> Result<String, String> {
     let name = Vec::from_iter(words.split('#').next().unwrap_or_default().split_whitespace()).join(" ");
+    let name = name.trim_end_matches([':', ' ']).to_owned();
     match name.contains(['"', '$', '(', '=']) || name.split(' ').any(|word| word == ANY_INTENT) {
         _ if name.is_empty() => Err("a name is missing".into()),
         true => Err(format!("`{name:.60}` is not supported; write a plain name, and its words under `define`")),
@@ -51,7 +52,8 @@ fn quoted<'a>(line: &'a str, more: &mut impl Iterator<Item = (usize, &'a str)>) 
     loop {
         let is_end = |&at: &usize| {
             let after = text[at + 1..].trim_start();
-            !text[..at].ends_with('\\') && (after.is_empty() || (after.starts_with('#') && !after.contains('"')))
+            !text[..at].ends_with('\\')
+                && (after.is_empty() || (after.starts_with('#') && after.matches('"').count() % 2 == 0))
         };
         if let Some(end) = text[from..].match_indices('"').map(|own| from + own.0).find(is_end) {
             return Ok(text[..end].replace("\\\"", "\"").replace("\\n", "\n"));
@@ -112,7 +114,7 @@ impl Colang {
                 name_of(name).inspect(|own| _ = self.users.entry(own.clone()).or_default()).map(Block::User)
             }
             ("bot", name) => name_of(name).map(Block::Bot),
-            ("flow", _) => {
+            ("flow" | "flow:", _) => {
                 self.flows.push(Flow { place: place.into(), exchanges: Vec::new() });
                 Ok(Block::Flow)
             }
@@ -160,6 +162,14 @@ mod tests {
         );
         let first = Exchange { intent: Some("greet".into()), bots: vec!["greet".into()], stops: false };
         assert_eq!(colang.flows[0].exchanges, [first, Exchange { stops: true, ..Exchange::default() }]);
+    }
+
+    #[test]
+    fn a_colon_after_a_name_and_quotes_in_a_comment_change_nothing() {
+        let [mut plain, mut other] = [Colang::default(), Colang::default()];
+        plain.read("a.co", "define bot b\n  \"No.\"\ndefine flow\n  user a").unwrap();
+        other.read("a.co", "define bot b:\n  \"No.\" # \"c\"\ndefine flow:\n  user a").unwrap();
+        assert_eq!(plain, other);
     }
 
     #[test]

@@ -45,11 +45,13 @@ impl Keys {
         self.take(key, "true or false")
     }
 
-    /// A number among them is taken as its digits.
+    /// YAML reads `no` as false and `007` as 7, so neither is taken for a text.
     pub(crate) fn texts(&mut self, key: &str) -> Result<Vec<String>> {
         let all: Vec<Value> = self.take(key, "a list of texts")?.unwrap_or_default();
-        let texts = all.iter().map(|own| hone_io::rows::text_of(own).filter(|text| !text.is_empty()));
-        texts.collect::<Option<_>>().ok_or_else(|| self.wrong(key, "must be a list of texts, with none empty"))
+        let texts = all.iter().map(|own| own.as_str().filter(|text| !text.is_empty()).map(str::to_owned));
+        texts.collect::<Option<_>>().ok_or_else(|| {
+            self.wrong(key, "must be a list of texts, with none empty; put numbers, and words such as no, in quotes")
+        })
     }
 
     pub(crate) fn number(&mut self, key: &str, range: std::ops::RangeInclusive<f64>) -> Result<Option<f64>> {

@@ -45,11 +45,16 @@ fn merge(into: &mut Map<String, Value>, more: Map<String, Value>) -> Result<(), 
 }
 
 fn read_yaml(text: &str) -> Result<Map<String, Value>, String> {
-    match serde_saphyr::from_str(text) {
+    match serde_saphyr::from_str(text.trim_end().strip_suffix("\n---").unwrap_or(text)) {
         Ok(Value::Object(keys)) => Ok(keys),
         Ok(Value::Null) => Ok(Map::new()),
         Ok(_) => Err("it must be a mapping of keys to values".into()),
-        Err(error) => Err(format!("bad YAML: {}", error.to_string().lines().next().unwrap_or_default())),
+        Err(error) => {
+            // What follows these is advice on the library's options.
+            let line = error.to_string().lines().next().unwrap_or_default().to_owned();
+            let advice = [", set Duplicate", "; use "].into_iter().filter_map(|start| line.find(start)).min();
+            Err(format!("bad YAML: {}", &line[..advice.unwrap_or(line.len())]))
+        }
     }
 }
 
@@ -82,6 +87,7 @@ impl Folder {
                     merge(&mut settings, own).map_err(|key| in_file(format!("another file gives {key} otherwise")))?;
                 }
                 "co" => colang.read(&name, &read_text(&file, MAX_FILE_BYTES)?).map_err(Error::Invalid)?,
+                "py" if file.metadata().is_ok_and(|own| own.len() == 0) => continue,
                 "py" => return Err(in_file("actions and settings in Python are not supported".into())),
                 _ => continue,
             }

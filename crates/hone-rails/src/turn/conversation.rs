@@ -30,6 +30,15 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
+/// What ties calls to their results, since servers refuse either without the other.
+fn links_of(message: &Value) -> Value {
+    let call = |own: &Value| json!({"id": own["id"], "type": "function", "function": {"name": own["function"]["name"], "arguments": {}}});
+    let mut links = json!({});
+    message.get("tool_call_id").into_iter().for_each(|id| links["tool_call_id"] = id.clone());
+    message["tool_calls"].as_array().into_iter().for_each(|all| links["tool_calls"] = all.iter().map(call).collect());
+    links
+}
+
 impl<'a> Turn<'a> {
     /// `messages` are in OpenAI's shape, each with a text as its content. Any are masked in place. An earlier turn
     /// that would be blocked is removed instead, so that one refusal does not end a conversation.
@@ -39,7 +48,7 @@ impl<'a> Turn<'a> {
         let (mut intents, mut response) = (Vec::new(), Response::default());
         for (at, message) in messages.iter_mut().enumerate() {
             let own_role = message.as_object_mut().and_then(|own| own.shift_remove("role")).unwrap_or_default();
-            let mut outcome = self.screen(Stage::Input, message);
+            let mut outcome = self.screen_input(own_role.as_str().unwrap_or_default(), message);
             message["role"] = own_role.clone();
             let dialogue = self.rails.dialogue.as_ref().filter(|_| own_role == "user" || at == last_user);
             if let Some(dialogue) = dialogue.filter(|_| outcome.is_ok()) {
@@ -54,10 +63,12 @@ impl<'a> Turn<'a> {
                 Err(stop) if at >= last_user || own_role == "system" || stop.action == Action::Fail => {
                     return Err(stop);
                 }
-                // A tool's message needs an id, which may be the very thing that was blocked.
                 Err(_) => {
-                    *message =
-                        json!({"role": if own_role == "tool" { json!("user") } else { own_role }, "content": REMOVED})
+                    // An id or a tool's name may be the very thing that was blocked.
+                    let mut links = links_of(message);
+                    self.screen_quotes(Stage::Input, &mut links)?;
+                    (links["role"], links["content"]) = (own_role, REMOVED.into());
+                    *message = links;
                 }
                 Ok(()) => {}
             }

@@ -221,9 +221,17 @@ impl<'a> Turn<'a> {
         self.screen_with(stage, &[Kind::Mask, Kind::Pattern, Kind::Judgement], value)
     }
 
-    /// For what goes out beside an answer, such as its citations.
-    pub fn screen_quotes(&self, value: &mut Value) -> Result<(), Stop> {
-        self.screen_with(Stage::Output, &[Kind::Mask, Kind::Pattern], value)
+    /// For what is nobody's speech, such as an answer's citations or a request's schema.
+    pub fn screen_quotes(&self, stage: Stage, value: &mut Value) -> Result<(), Stop> {
+        self.screen_with(stage, &[Kind::Mask, Kind::Pattern], value)
+    }
+
+    /// For a part of a request that speaks in this role.
+    pub fn screen_input(&self, role: &str, value: &mut Value) -> Result<(), Stop> {
+        match self.rails.unjudged.contains(&role) {
+            true => self.screen_quotes(Stage::Input, value),
+            false => self.screen(Stage::Input, value),
+        }
     }
 
     /// A passage that a rail objects to is left out. As in NeMo, one with personal data to detect stops the request.

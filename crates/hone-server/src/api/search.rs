@@ -6,7 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::StatusCode;
 use hone_rag::Query;
-use hone_rails::{Action, Stop};
+use hone_rails::{Action, Stage, Stop};
 use serde_json::{Value, json};
 
 use crate::call::Caller;
@@ -24,7 +24,14 @@ pub(crate) async fn search(call: Caller, body: Body) -> Result<Json<Value>> {
     let own = Arc::clone(&guard);
     let read = call.with_fields(body, "query", move |call, fields| {
         let text: String = fields.require("query", "a string")?;
-        Ok((text, own.scope(call, fields)?, fields.count("top_k", MAX_HITS)?.unwrap_or(USUAL_HITS)))
+        let (scope, most) = (own.scope(call, fields)?, fields.count("top_k", MAX_HITS)?.unwrap_or(USUAL_HITS));
+        // A filter that is misspelt must not widen the search.
+        match std::mem::take(fields).into_map().keys().next() {
+            Some(name) => {
+                Err(ApiError::bad_request(format!("a search takes query, top_k and filters, not {name:.64}")))
+            }
+            None => Ok((text, scope, most)),
+        }
     });
     let (text, scope, most) = read.await?;
     let found = call.on_thread(move |call, _| {
@@ -35,7 +42,7 @@ pub(crate) async fn search(call: Caller, body: Body) -> Result<Json<Value>> {
         guard.with_turn(call, model.as_deref(), |turn| {
             let mut shown = Vec::new();
             for mut hit in turn.screen_passages(hits).map_err(blocked)?.iter().map(|own| json!(own)) {
-                match turn.screen_quotes(&mut hit) {
+                match turn.screen_quotes(Stage::Output, &mut hit) {
                     Err(stop) if stop.action == Action::Fail => return Err(blocked(stop)),
                     outcome => shown.extend(outcome.ok().map(|()| hit)),
                 }

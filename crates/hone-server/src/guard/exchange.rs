@@ -217,7 +217,7 @@ impl Exchange<'_> {
         if let Some(Answer { answer, citations, sentences, .. }) = cited {
             let (citations, mut sentences) = (citations.iter().map(|own| self.quote(own)), json!(sentences));
             let citations = citations.collect::<Result<_, _>>()?;
-            self.turn.screen_quotes(&mut sentences)?;
+            self.turn.screen_quotes(Stage::Output, &mut sentences)?;
             self.ending.extras.extend(grounds(false, citations, sentences));
             if !self.request.is_constrained {
                 draft.answer = answer;
@@ -237,7 +237,7 @@ impl Exchange<'_> {
     /// A passage that may not be shown does not take the answer with it.
     fn quote(&self, citation: &Citation) -> Result<Value, Stop> {
         let mut shown = json!(citation);
-        match self.turn.screen_quotes(&mut shown) {
+        match self.turn.screen_quotes(Stage::Output, &mut shown) {
             Err(stop) if stop.action == Action::Fail => Err(stop),
             Err(_) => Ok(json!({"number": citation.number, "cited": citation.cited, "withheld": true})),
             Ok(()) => Ok(shown),

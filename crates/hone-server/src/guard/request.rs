@@ -15,6 +15,9 @@ use crate::models::Served;
 const MAX_PASSAGES: usize = 50;
 /// Beside the messages, these can carry words to a model.
 const ALSO_READ: [&str; 4] = ["tools", "documents", "chat_template_kwargs", "response_format"];
+/// These can put words in its mouth.
+const SHAPES: [&str; 6] =
+    ["structured_outputs", "json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar"];
 const ONE_REPLY: &Unsupported = &[("n", &["1"])];
 /// These tell of a model's own tokens, which may not be what the client gets.
 const OF_TOKENS: &Unsupported =
@@ -29,6 +32,8 @@ pub(super) struct Request {
     pub is_direct: bool,
     /// Whether the answer has a shape, which citation marks would break.
     pub is_constrained: bool,
+    /// Whether the client gave it, and not the rails.
+    has_own_shape: bool,
     pub scope: Scope,
     pub passages: Option<usize>,
     /// A completion's prompt is one message of the user.
@@ -94,14 +99,17 @@ impl Request {
             rest.set("guided_json", schema.clone());
         }
         let is_constrained = has_own_shape || rails.schema().is_some();
-        Ok(Self { route, is_streamed, is_direct, is_constrained, scope, passages, messages, rest })
+        Ok(Self { route, is_streamed, is_direct, is_constrained, has_own_shape, scope, passages, messages, rest })
     }
 
     /// The input and dialogue rails, which may mask any of it.
     pub(super) fn admit(&mut self, turn: &mut Turn<'_>) -> Result<Script, Stop> {
-        for name in ALSO_READ {
+        for name in ALSO_READ.into_iter().chain(SHAPES.into_iter().filter(|_| self.has_own_shape)) {
             let mut value = json!([self.rest.get(name)]);
-            turn.screen(Stage::Input, &mut value)?;
+            match SHAPES.contains(&name) {
+                true => turn.screen_quotes(Stage::Input, &mut value)?,
+                false => turn.screen_input("system", &mut value)?,
+            }
             self.rest.set(name, value[0].take());
         }
         turn.admit(&mut self.messages)
@@ -122,6 +130,10 @@ impl Request {
             Prompt::Text(text) => text.into(),
             Prompt::Chat(mut messages) => messages[0]["content"].take(),
         };
+        // As `ask` does, and as `eval rag` measures.
+        if self.rest.get("temperature").is_null() {
+            self.rest.set("temperature", asked.temperature);
+        }
         if self.rest.get("stop").is_null() && !asked.stop.is_empty() {
             self.rest.set("stop", asked.stop);
         }

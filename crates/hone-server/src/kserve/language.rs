@@ -169,11 +169,10 @@ pub(super) async fn generate(
     if is_streamed {
         return Ok(stream::unfold(Some(replies), next_part).boxed());
     }
-    let texts = replies
-        .gather()
-        .await?
-        .into_iter()
-        .map(|pieces| prompt.clone() + &pieces.iter().map(content).collect::<String>());
+    let all = replies.gather().await?;
+    // A refusal does not continue the prompt, and must not repeat it.
+    let prompt = if replies.choices.iter().any(|choice| choice.is_blocked) { String::new() } else { prompt };
+    let texts = all.into_iter().map(|pieces| prompt.clone() + &pieces.iter().map(content).collect::<String>());
     Ok(stream::iter([output(&replies, texts.collect())]).boxed())
 }
 
