@@ -40,14 +40,14 @@ def test_word_html_and_markdown_give_the_same_passages(passages, tmp_path):
     word.add_heading("Leave", 1)
     word.add_paragraph("Ask ").add_run("Tom & Jo.").bold = True
     word.add_heading("Days", 2)
-    for cell, text in zip(word.add_table(2, 2)._cells, ["Kind", "Days", "Sick", "10"], strict=True):
+    for cell, text in zip(word.add_table(2, 2)._cells, ["", "Days", "Sick", "10"], strict=True):
         cell.text = text
     word.save(tmp_path / "a.docx")
     html = "<nav>Home</nav><script>'<p>'</script><h1>Leave</h1><p>Ask\n <b>Tom &amp; Jo.</b><h2>Days</h2>"
-    html += "<table><tr><th>Kind<th>Days<tr><td>Sick<td>10</table>"
-    markdown = "# Leave\r\nAsk **Tom & Jo.**\r\n\r\n## Days\r\n\r\n| Kind | Days |\r\n|--|--|\r\n| Sick | 10 |"
+    html += "<table><tr><th><th>Days<tr><td><p>Sick</p><td>10</table>"
+    markdown = "# Leave\r\nAsk **Tom & Jo.**\r\n\r\n## Days\r\n\r\n| | Days |\r\n|--|--|\r\n| Sick | 10 |"
     write_files(tmp_path, {"a.html": html, "a.md": "\ufeff" + markdown})
-    expected = [("Leave", None, "Ask Tom & Jo."), ("Leave > Days", None, "Kind | Days\nSick | 10")]
+    expected = [("Leave", None, "Ask Tom & Jo."), ("Leave > Days", None, "| Days\nSick | 10")]
     for name in ["a.docx", "a.html", "a.md"]:
         assert passages(tmp_path / name, "--prune") == expected, name
 

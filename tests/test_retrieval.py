@@ -135,6 +135,27 @@ def test_labels_and_filters_apply_before_ranking(hone, kb, tmp_path):
     assert "no passage has the field yaer" in failure("search", kb, PAY, "--where", "yaer=2023", code=2)
 
 
+def test_renaming_opens_no_labelled_file_and_leaves_no_open_copy(hone, kb, tmp_path):
+    pay = write_files(tmp_path / "pay", {"a.md": "The bonus is large."})
+    hone("index", pay, "-o", kb)
+    private = pay.rename(tmp_path / "private")
+    assert hone("index", private, "-o", kb, "--label", "hr")["removed"] == 1
+    (private / "a.md").rename(private / "b.md")
+    assert "renamed" in failure("index", private, "-o", kb, code=2)
+    assert ids(hone("search", kb, "bonus", "--no-rerank", "--label")) == []
+    hone("index", private, "-o", kb, "--label", "hr")
+    [note] = hone("index", private, "-o", kb, "--label", "staff")["notes"]
+    assert note["message"] == "its labels were hr, and are now staff"
+
+
+def test_a_table_keeps_its_columns_and_names_its_open_rows(hone, kb, tmp_path):
+    rows = [{"key": "k", "body": "Tea is free.", "acl": acl} for acl in ["hr", ""]]
+    command = ["index", write_rows(tmp_path / "t.jsonl", rows), "-o", kb, "--label-field", "acl"]
+    notes = [own["message"] for own in hone(*command, "--text-field", "body", "--id-field", "key")["notes"]]
+    assert notes == ["1 rows have no label, and so are open to all", "1 rows have the id of an earlier one"]
+    assert hone(*command)["unchanged"] == 1
+
+
 def test_a_key_never_sees_a_passage_outside_its_labels(serve, mock, kb, labelled):
     mock.reply = lambda prompt, _: prompt
     keys = ["--api-key", "guest,clerk", "--key-labels", "clerk=hr"]

@@ -9,7 +9,9 @@ use crate::{Checker, Error, Hit, Passage, Query, Result, Scope, Searcher, Senten
 pub const ABSTENTION: &str = "I could not find the answer to that in the documents.";
 const UNSUPPORTED: &str = "[unsupported]";
 /// How a reply starts when the model finds no answer.
-const ADMISSIONS: [&str; 2] = ["i don t know", "i do not know"];
+const ADMISSIONS: [&str; 5] =
+    ["i don t know", "i do not know", "i m sorry", "the passages do not", "the passage does not"];
+const MAX_MARK_BYTES: usize = 30;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Grounding {
@@ -104,18 +106,27 @@ impl Evidence {
     }
 }
 
-/// A model's own `[2]` would pass for a checked citation. One in code, as in `items[2]`, stays.
+/// A model's own `[2]` or `[1, 2]` would pass for a checked citation. One in code stays, as in `items[2] + 1`.
 fn without_marks(reply: &str) -> String {
-    let (mut kept, mut rest) = (String::new(), reply.trim());
+    let is_mark =
+        |inside: &str| inside.split([',', '-', '–']).all(|own| own.trim().parse::<u8>().is_ok_and(|own| own < 100));
+    let (mut kept, mut rest, mut is_code) = (String::new(), reply.trim(), false);
     while let Some((before, after)) = rest.split_once('[') {
-        let digits = after.len() - after.trim_start_matches(|own: char| own.is_ascii_digit()).len();
         kept += before;
-        match after[digits..].strip_prefix(']').filter(|_| (1..=2).contains(&digits)) {
-            Some(after) if !before.ends_with(|own: char| own.is_alphanumeric() || own == '_') => {
+        is_code ^= before.matches('`').count() % 2 == 1;
+        let end = after.bytes().take(MAX_MARK_BYTES).position(|own| own == b']');
+        let is_index = |after: &str| {
+            let ends_sentence =
+                after.trim_start_matches(['.', '!', '?']).chars().next().is_none_or(char::is_whitespace);
+            let goes_on = !after.starts_with('[') && (!ends_sentence || after.starts_with(' '));
+            goes_on && before.ends_with(|own: char| own.is_alphanumeric() || own == '_')
+        };
+        match end.filter(|&end| !is_code && is_mark(&after[..end]) && !is_index(&after[end + 1..])) {
+            Some(end) => {
                 kept.truncate(kept.trim_end_matches(' ').len());
-                rest = after;
+                rest = &after[end + 1..];
             }
-            _ => (rest, kept) = (after, kept + "["),
+            None => (rest, kept) = (after, kept + "["),
         }
     }
     (kept + rest).trim().to_owned()
@@ -141,7 +152,8 @@ impl Grounder {
         let (reply, mut words) = (without_marks(reply), Vec::new());
         let sentences = self.checker.check(&reply, &evidence.passages())?;
         hone_curate::each_word(&reply, |word| words.push(word.to_owned()));
-        if sentences.is_empty() || ADMISSIONS.iter().any(|own| words.join(" ").starts_with(own)) {
+        let admits = ADMISSIONS.iter().any(|own| words.join(" ").starts_with(own));
+        if sentences.is_empty() || (admits && !sentences.iter().any(|own| own.supported)) {
             return Ok(Answer::abstention());
         }
         let (mut answer, mut done) = (String::new(), 0);
@@ -167,5 +179,6 @@ mod tests {
             super::without_marks("[1] It is so [2][3]. Use a[0] [in 1999] [2024]."),
             "It is so. Use a[0] [in 1999] [2024]."
         );
+        assert_eq!(super::without_marks("A car[1]. A bus [1, 2]. `x = [1]` a[1].b"), "A car. A bus. `x = [1]` a[1].b");
     }
 }

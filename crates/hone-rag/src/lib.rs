@@ -1,5 +1,6 @@
 //! Indexing documents, searching them, and answers that cite them.
 
+mod amounts;
 mod answer;
 mod catalog;
 mod chunks;

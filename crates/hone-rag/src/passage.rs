@@ -37,7 +37,8 @@ pub(crate) fn field_name(name: &str) -> String {
 
 /// What the store files a field's value under.
 pub(crate) fn facet(name: &str, value: &str) -> i64 {
-    let digest = crate::digest_of(&(field_name(name), Row::plain_label(value.trim_end_matches('/'))));
+    let digest =
+        crate::digest_of(&(field_name(name), Row::plain_label(value.trim_start_matches("./").trim_end_matches('/'))));
     i64::from_str_radix(&digest[..15], 16).expect("a digest is hexadecimal")
 }
 

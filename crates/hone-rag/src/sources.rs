@@ -71,11 +71,16 @@ impl Listing {
         Ok(listing)
     }
 
-    /// Whether a file that was indexed before has been deleted. One on a disk that is not there now has not.
+    pub(crate) fn covers(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| path.starts_with(root))
+    }
+
+    /// Whether a file that was indexed before has been deleted, or its folder renamed beside the paths given. One on a
+    /// disk that is not there now has not.
     pub(crate) fn has_lost(&self, path: &Path) -> bool {
-        let is_in_view =
-            self.roots.iter().any(|root| path.starts_with(root)) || path.parent().is_some_and(Path::is_dir);
-        is_in_view && is_absent(path)
+        let left = path.ancestors().find(|own| own.is_dir());
+        let is_beside = |left: &Path| left.parent().is_some() && self.roots.iter().any(|root| root.starts_with(left));
+        is_absent(path) && (self.covers(path) || left == path.parent() || left.is_some_and(is_beside))
     }
 }
 

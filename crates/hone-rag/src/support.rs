@@ -7,6 +7,7 @@ use hone_engine::TextModel;
 use hone_models::Task;
 use serde::Serialize;
 
+use crate::amounts::{Amount, amounts, is_number};
 use crate::words::{sentences, term};
 use crate::{Error, Passage, Result};
 
@@ -16,12 +17,12 @@ const LEAST_ENTAILMENT: f64 = 0.5;
 /// A claim may draw on so many sentences in a row.
 const WINDOW: usize = 2;
 const NEGATIONS: &str = "not no never cannot neither nor without t";
-const NUMBER_WORDS: &str = "zero one two three four five six seven eight nine ten eleven twelve";
 /// Grammar, and the words with which a model speaks of its sources.
 const FILLERS: &str = "a an the this that these those it its they them their he him his she her we our you your i s is \
     are was were be been being has have had do does did of in on at to for from by with as and or but so than then \
     there which who whom whose what when where why how also into about can will would yes don doesn didn isn aren wasn \
-    weren according passage passages answer question text context states stated says mentioned provided based";
+    weren according passage passages answer question text context states stated says mentioned provided based \
+    however additionally therefore furthermore moreover overall finally currently";
 
 fn is_among(word: &str, list: &str) -> bool {
     list.split(' ').any(|own| own == word)
@@ -52,7 +53,8 @@ struct Words {
     terms: HashSet<String>,
     /// Those that a negation comes just before, and nowhere else.
     denied: HashSet<String>,
-    numbers: HashSet<String>,
+    numbers: Vec<Amount>,
+    /// Those with a capital, which the first has too: it is mostly the subject.
     names: HashSet<String>,
     has_negation: bool,
 }
@@ -60,22 +62,18 @@ struct Words {
 impl Words {
     fn of(text: &str) -> Self {
         let (mut this, mut affirmed, mut follows_negation) = (Self::default(), HashSet::new(), false);
-        hone_curate::each_word(text, |word| match NUMBER_WORDS.split(' ').position(|own| own == word) {
+        hone_curate::each_word(text, |word| match word {
             _ if is_among(word, NEGATIONS) => (this.has_negation, follows_negation) = (true, true),
-            // "One" is as often a pronoun.
-            Some(number) if number != 1 => drop(this.numbers.insert(number.to_string())),
-            _ if is_among(word, FILLERS) || word.bytes().all(|byte| byte.is_ascii_digit()) => {}
+            _ if is_among(word, FILLERS) || is_number(word) => {}
             _ => {
                 if std::mem::take(&mut follows_negation) { &mut this.denied } else { &mut affirmed }.insert(term(word));
                 this.terms.insert(term(word));
             }
         });
         this.denied.retain(|own| !affirmed.contains(own));
-        let numbers = text.split(|own: char| !own.is_ascii_digit() && !".,".contains(own));
-        this.numbers
-            .extend(numbers.map(|own| own.trim_matches(['.', ',']).replace(',', "")).filter(|own| !own.is_empty()));
+        this.numbers = amounts(text);
         let words = text.split(|own: char| !own.is_alphanumeric()).filter(|own| !own.is_empty());
-        let capitalized = words.skip(1).filter(|own| own.starts_with(char::is_uppercase));
+        let capitalized = words.filter(|own| own.starts_with(char::is_uppercase));
         this.names = capitalized.flat_map(crate::words::terms).filter(|own| this.terms.contains(own)).collect();
         this
     }
@@ -84,7 +82,8 @@ impl Words {
     fn share_in(&self, window: &Self, whole: &Self) -> f64 {
         let is_contradicted = (self.has_negation && !window.has_negation)
             || (!self.has_negation && !window.denied.is_disjoint(&self.terms));
-        if is_contradicted || !self.numbers.is_subset(&window.numbers) || !self.names.is_subset(&whole.terms) {
+        let has_numbers = self.numbers.iter().all(|own| own.is_among(&window.numbers));
+        if is_contradicted || !has_numbers || !self.names.is_subset(&whole.terms) {
             return 0.0;
         }
         let found = self.terms.iter().filter(|own| window.terms.contains(*own) || self.names.contains(*own)).count();
@@ -167,7 +166,7 @@ mod tests {
     fn a_sentence_needs_its_words_numbers_names_and_negations_in_one_passage() {
         let texts = [
             "Staff get 25 days of leave a year. Unused days are not refundable. Ask Maria Lund about it.",
-            "The canteen opens at 7.30 and seats 1,200 people on four floors.",
+            "The canteen opens at 7.30 and seats 1,200 people on four floors. Its yearly fee is $50.",
         ];
         let passages = texts.map(|text| Passage { text: text.into(), ..Passage::default() });
         for (claim, citation) in [
@@ -175,6 +174,13 @@ mod tests {
             ("The canteen seats 1200 people on 4 floors.", Some(2)),
             ("2. Unused days aren't refundable.", Some(1)),
             ("Staff get 30 days of leave a year.", None),
+            ("However, staff get twenty-five working days of leave a year.", Some(1)),
+            ("The yearly fee is 50 dollars.", Some(2)),
+            ("The yearly fee is €50.", None),
+            ("Staff get thirty days of leave a year.", None),
+            ("Staff get one day of leave a year.", None),
+            ("Staff get 25 weeks of leave a year.", None),
+            ("Interns get 25 days of leave a year.", None),
             ("The canteen opens at 30.7.", None),
             ("Unused days are refundable.", None),
             ("The canteen does not open at 7.30.", None),

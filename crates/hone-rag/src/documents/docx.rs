@@ -107,7 +107,7 @@ impl Walk<'_> {
             "p" if level.is_some() => self.outline.end_heading(),
             "p" if is_in_table => self.outline.flowing(" "),
             "p" | "tbl" => self.outline.end_lines(2),
-            "tr" => self.outline.end_lines(1),
+            "tr" => self.outline.end_row(),
             _ => {}
         }
     }

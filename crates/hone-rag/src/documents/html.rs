@@ -5,13 +5,12 @@ use html5gum::{DefaultEmitter, Token, Tokenizer};
 use super::Outline;
 
 const UNREAD: [&str; 8] = ["script", "style", "nav", "template", "noscript", "svg", "select", "iframe"];
-const LINES: [&str; 8] = ["br", "li", "tr", "dt", "dd", "div", "caption", "summary"];
-const BLOCKS: [&str; 17] = [
+const LINES: [&str; 7] = ["br", "li", "dt", "dd", "div", "caption", "summary"];
+const BLOCKS: [&str; 16] = [
     "p",
     "ul",
     "ol",
     "dl",
-    "table",
     "pre",
     "blockquote",
     "section",
@@ -65,6 +64,11 @@ pub(super) fn read(source: &str, outline: &mut Outline) {
             (_, Some(level)) if opens => outline.begin_heading(level),
             (_, Some(_)) => outline.end_heading(),
             ("td" | "th", _) if opens => outline.begin_cell(),
+            ("tr", _) => outline.end_row(),
+            ("table", _) => {
+                outline.end_row();
+                outline.end_lines(2);
+            }
             (name, _) if opens && UNREAD.contains(&name) => unread = Some((name.to_owned(), 1)),
             (name, _) if LINES.contains(&name) => outline.end_lines(1),
             (name, _) if BLOCKS.contains(&name) => outline.end_lines(2),

@@ -7,6 +7,8 @@ use super::{Outline, html};
 pub(super) fn read(source: &str, outline: &mut Outline) {
     let options = Options::ENABLE_TABLES | Options::ENABLE_HEADING_ATTRIBUTES;
     let (mut markup, body) = (String::new(), after_front_matter(source, outline));
+    // Each open list, with its next number if it has numbers.
+    let mut lists = Vec::<Option<u64>>::new();
     for event in Parser::new_ext(body, options) {
         match event {
             Event::Start(Tag::Heading { level, .. }) => outline.begin_heading(level as usize),
@@ -22,12 +24,17 @@ pub(super) fn read(source: &str, outline: &mut Outline) {
             Event::Start(Tag::TableCell) => outline.begin_cell(),
             Event::Start(Tag::Item) => {
                 outline.end_lines(1);
-                outline.verbatim("- ");
+                let number = lists.last_mut().and_then(Option::as_mut).map(|next| std::mem::replace(next, *next + 1));
+                outline.verbatim(&number.map_or("- ".into(), |number| format!("{number}. ")));
             }
-            Event::HardBreak | Event::Start(Tag::CodeBlock(_)) | Event::End(TagEnd::TableRow | TagEnd::TableHead) => {
-                outline.end_lines(1)
+            Event::End(TagEnd::TableRow | TagEnd::TableHead) => outline.end_row(),
+            Event::HardBreak | Event::Start(Tag::CodeBlock(_)) => outline.end_lines(1),
+            Event::Start(Tag::List(first)) => lists.push(first),
+            Event::End(TagEnd::List(_)) => {
+                lists.pop();
+                outline.end_lines(2);
             }
-            Event::End(TagEnd::Paragraph | TagEnd::CodeBlock | TagEnd::List(_) | TagEnd::Table) => outline.end_lines(2),
+            Event::End(TagEnd::Paragraph | TagEnd::CodeBlock | TagEnd::Table) => outline.end_lines(2),
             _ => {}
         }
     }

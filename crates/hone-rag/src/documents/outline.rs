@@ -15,6 +15,7 @@ pub(super) struct Outline {
     open_level: Option<usize>,
     /// Whether the innermost heading has nothing under it so far.
     is_bare: bool,
+    is_in_row: bool,
     page: Option<u32>,
     text: String,
     sections: Vec<Section>,
@@ -45,20 +46,31 @@ impl Outline {
 
     /// Makes the text end with at least so many line breaks.
     pub(super) fn end_lines(&mut self, count: usize) {
+        if self.is_in_row {
+            return self.flowing(" ");
+        }
         self.text.truncate(self.text.trim_end_matches(' ').len());
         let present = self.text.len() - self.text.trim_end_matches('\n').len();
         self.text.extend(std::iter::repeat_n('\n', count.saturating_sub(present)));
     }
 
+    /// Until the row ends, its text stays on one line.
     pub(super) fn begin_cell(&mut self) {
-        if !self.text.is_empty() && !self.text.ends_with('\n') {
+        if std::mem::replace(&mut self.is_in_row, true) {
             self.flowing(" | ");
         }
+    }
+
+    pub(super) fn end_row(&mut self) {
+        self.is_in_row = false;
+        self.end_lines(1);
     }
 
     pub(super) fn begin_heading(&mut self, level: usize) {
         self.end_heading();
         self.end_section(level);
+        // A table with headings in it lays out a page.
+        self.is_in_row = false;
         self.open_level = Some(level);
     }
 

@@ -60,6 +60,10 @@ impl Postgres {
         if index.len() > MAX_NAME_BYTES || !index.bytes().all(|own| matches!(own, b'a'..=b'z' | b'0'..=b'9' | b'_')) {
             return Err(format!("an index's #NAME has at most {MAX_NAME_BYTES} small letters, digits and underscores"));
         }
+        // Its rest would be taken for the host, and shown.
+        if url.split('?').next().is_some_and(|own| own.matches('@').count() > 1) {
+            return Err("the PostgreSQL URL has two @; write one in a password as %40, or set PGPASSWORD".into());
+        }
         // Certificates are always verified, so the stricter modes ask for nothing more.
         let url = url.replace("sslmode=verify-full", "sslmode=require").replace("sslmode=verify-ca", "sslmode=require");
         let mut config: Config =

@@ -9,7 +9,7 @@ use hone_io::{IoContext, Progress};
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Indexing, Remark};
-use crate::documents::{Document, Parser};
+use crate::documents::{Columns, Document, Parser};
 use crate::sources::{Found, Listing, is_absent};
 use crate::store::Cell;
 use crate::{About, Embedder, Error, Passage, Result, Store, digest_of, json_of};
@@ -24,6 +24,10 @@ pub(super) struct Source {
     /// Of its bytes and of how they were read.
     digest: String,
     is_labelled: bool,
+    /// Those given for the whole file.
+    labels: Vec<String>,
+    /// For a table.
+    columns: Option<Columns>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,31 +102,26 @@ impl Plan {
         };
         let (earlier, others) = pair(&listing.files, known);
         let is_labelled = !indexing.labels.is_empty() || indexing.columns.labels.is_some();
-        if let Some((_, own)) =
-            earlier.iter().flatten().find(|own| own.1.is_labelled && !is_labelled && !indexing.is_public)
-        {
-            return Err(Error::Usage(format!(
-                "{} was indexed with access labels; give --label or --label-field again, or --public to open it to all",
-                own.name
-            )));
+        if !is_labelled && !indexing.is_public {
+            refuse_losing_labels(&earlier, &others)?;
         }
         let failed = listing.unreadable.iter().cloned().map(|(source, message)| Remark { source, message }).collect();
         let changes = Changes { failed, left_out: listing.others.clone(), ..Changes::default() };
         let spool = Spool(BufWriter::new(in_spool(tempfile::tempfile())?));
         let plan = Self { about, changes, sources: BTreeMap::new(), lost_chunks: Vec::new(), spool };
         let mut planner = Planner { plan, store, indexing, embedder, parser };
+        let mut names = HashSet::new();
         progress.begin("Reading", listing.files.len() as u64);
         for (found, earlier) in listing.files.iter().zip(earlier) {
+            if !names.insert(&found.name) {
+                let message = "another file has this id too; index from a folder above both".into();
+                planner.plan.changes.notes.push(Remark { source: found.name.clone(), message });
+            }
             planner.read(found, earlier, is_labelled)?;
             progress.advance(1);
         }
         progress.end();
-        for (number, source) in others {
-            match indexing.prunes || listing.has_lost(Path::new(&source.path)) {
-                true => planner.forget(number)?,
-                false => planner.plan.changes.kept += 1,
-            }
-        }
+        others.into_iter().try_for_each(|own| planner.leave(own, &listing, is_labelled))?;
         planner.plan.require_something().map(|()| planner.plan)
     }
 
@@ -161,7 +160,50 @@ fn pair(files: &[Found], known: Vec<Known>) -> (Vec<Option<Known>>, Vec<Known>) 
     (earlier, by_path.into_values().collect())
 }
 
+/// For a run that gives no labels. A new file may be a labelled one under another name.
+fn refuse_losing_labels(earlier: &[Option<Known>], others: &[Known]) -> Result<()> {
+    let has_new_files = earlier.iter().any(Option::is_none);
+    let gone = others.iter().filter(|own| has_new_files && is_absent(Path::new(&own.1.path)));
+    let mut all =
+        earlier.iter().flatten().map(|own| (own, "")).chain(gone.map(|own| (own, ", and may have been renamed")));
+    let Some(((_, source), doubt)) = all.find(|own| own.0.1.is_labelled) else { return Ok(()) };
+    Err(Error::Usage(format!(
+        "{} was indexed with access labels{doubt}; give --label or --label-field again, or --public to open these files to all",
+        source.name
+    )))
+}
+
+impl Source {
+    fn audience(&self) -> String {
+        let column = self.columns.iter().filter_map(|own| Some(format!("those in {}", own.labels.as_ref()?)));
+        Vec::from_iter(self.labels.iter().cloned().chain(column)).join(", ")
+    }
+}
+
 impl Planner<'_> {
+    /// For a file that was indexed before, and is not listed now.
+    fn leave(&mut self, (number, source): Known, listing: &Listing, is_labelled: bool) -> Result<()> {
+        let (path, remark) =
+            (Path::new(&source.path), |message: &str| Remark { source: source.name.clone(), message: message.into() });
+        if self.indexing.prunes || listing.has_lost(path) {
+            return self.forget(number);
+        }
+        if is_labelled && listing.covers(path) {
+            return self.fail(remark("it was not found in its folder"), Some((number, source.clone())), true);
+        }
+        let missing = is_absent(path).then(|| remark("it is missing with its folder; its passages stay until --prune"));
+        self.plan.changes.notes.extend(missing);
+        self.plan.changes.kept += 1;
+        Ok(())
+    }
+
+    /// A table is read by the columns of its last run, unless others are named.
+    fn columns(&self, earlier: Option<&Known>) -> Columns {
+        let (Columns { text, id, title, .. }, given) =
+            (earlier.and_then(|own| own.1.columns.clone()).unwrap_or_default(), self.indexing.columns.clone());
+        Columns { text: given.text.or(text), id: given.id.or(id), title: given.title.or(title), ..given }
+    }
+
     /// Their numbers, by their digests.
     fn chunks_of(&self, source: i64) -> Result<HashMap<String, i64>> {
         let rows = self.store.reading(|own| {
@@ -186,10 +228,11 @@ impl Planner<'_> {
             Ok(bytes) => bytes,
             Err(error) => return self.fail(remark(error.to_string()), earlier, is_labelled),
         };
-        let columns = Some(&self.indexing.columns).filter(|_| hone_io::rows::is_structured(&found.path));
-        let digest = digest_of(&(bytes, columns, &self.indexing.labels, self.plan.about.chunking));
-        let source =
-            Source { path: found.path.to_string_lossy().into_owned(), name: name.clone(), digest, is_labelled };
+        let (columns, labels) = (self.columns(earlier.as_ref()), self.indexing.labels.clone());
+        let kept_columns = hone_io::rows::is_structured(&found.path).then(|| columns.clone());
+        let digest = digest_of(&(bytes, &kept_columns, &labels, self.plan.about.chunking));
+        let path = found.path.to_string_lossy().into_owned();
+        let source = Source { path, name: name.clone(), digest, is_labelled, labels, columns: kept_columns };
         if let Some((number, own)) = earlier.as_ref().filter(|own| own.1.digest == source.digest) {
             self.plan.sources.extend((own.path != source.path).then_some((*number, Some(source))));
             self.plan.changes.unchanged += 1;
@@ -199,10 +242,13 @@ impl Planner<'_> {
         let had = earlier.as_ref().map(|_| self.chunks_of(number)).transpose()?.unwrap_or_default();
         let (start, mut seen, mut stopped) = (in_spool(self.plan.spool.0.stream_position())?, HashSet::new(), Ok(()));
         let (Plan { about, spool, .. }, indexing, embedder) = (&mut self.plan, self.indexing, self.embedder);
+        let (mut open_rows, mut repeated_ids, mut ids) = (0, 0, HashSet::new());
         let mut spool_new = |mut document: Document| {
             let mut labels = [std::mem::take(&mut document.labels), indexing.labels.clone()].concat();
             labels.sort();
             labels.dedup();
+            open_rows += usize::from(is_labelled && labels.is_empty());
+            repeated_ids += usize::from(document.id.as_ref().is_some_and(|id| !ids.insert(digest_of(id))));
             for passage in about.chunking.passages(document, &name, embedder)? {
                 let digest = digest_of(&(&passage, &labels));
                 if seen.insert(digest.clone()) && !had.contains_key(&digest) {
@@ -213,7 +259,7 @@ impl Planner<'_> {
             }
             Ok::<_, Error>(())
         };
-        let outcome = self.parser.read(&found.path, &indexing.columns, &mut |document| {
+        let outcome = self.parser.read(&found.path, &columns, &mut |document| {
             stopped = spool_new(document);
             stopped.is_ok()
         });
@@ -225,6 +271,15 @@ impl Planner<'_> {
                 return spool.cut_back(start).and_then(|()| self.fail(remark(problem), earlier, is_labelled));
             }
         }
+        let before = earlier.as_ref().map(|own| own.1.audience()).filter(|own| !own.is_empty() && is_labelled);
+        let notes = [
+            (open_rows > 0).then(|| format!("{open_rows} rows have no label, and so are open to all")),
+            (repeated_ids > 0).then(|| format!("{repeated_ids} rows have the id of an earlier one")),
+            before
+                .filter(|own| *own != source.audience())
+                .map(|own| format!("its labels were {own}, and are now {}", source.audience())),
+        ];
+        changes.notes.extend(notes.into_iter().flatten().map(remark));
         changes.chunks_added += seen.iter().filter(|digest| !had.contains_key(*digest)).count();
         lost_chunks.extend(had.into_iter().filter(|own| !seen.contains(&own.0)).map(|own| own.1));
         *if earlier.is_some() { &mut changes.updated } else { &mut changes.added } += 1;
