@@ -164,7 +164,7 @@ def test_a_key_never_sees_a_passage_outside_its_labels(serve, mock, kb, labelled
             headers, mock.asked = {"authorization": f"Bearer {key}"}, []
             messages, widened = [{"role": "user", "content": PAY}], {"filters": {"id": ["pay", "door", "plan"]}}
             answers = [
-                server.send("/v1/search", {"query": PAY, "labels": ["board"]} | widened, headers),
+                server.send("/v1/search", {"query": PAY} | widened, headers),
                 chat(server, PAY, headers=headers, retrieval=widened),
                 chat(server, PAY, headers=headers, stream=True),
                 server.send("/v1/completions", {"prompt": PAY}, headers),
@@ -174,6 +174,7 @@ def test_a_key_never_sees_a_passage_outside_its_labels(serve, mock, kb, labelled
             for text in [answer.text for answer in answers] + [json.dumps(mock.asked)]:
                 assert {row["id"] for row in ROWS if row["text"] in text} == seen, text
         assert chat(server, PAY, headers=headers, retrieval={"labels": ["hr"]}).status == 400
+        assert server.send("/v1/search", {"query": PAY, "labels": ["hr"]}, headers).status == 400
 
 
 def test_answers_cite_mark_what_is_unsupported_and_abstain(hone, serve, mock, kb, docs):
