@@ -43,7 +43,7 @@ def test_word_html_and_markdown_give_the_same_passages(passages, tmp_path):
     for cell, text in zip(word.add_table(2, 2)._cells, ["", "Days", "Sick", "10"], strict=True):
         cell.text = text
     word.save(tmp_path / "a.docx")
-    html = "<nav>Home</nav><script>'<p>'</script><h1>Leave</h1><p>Ask\n <b>Tom &amp; Jo.</b><h2>Days</h2>"
+    html = "<nav>Home</nav><script>'<p>'</script><h1>Leave</h1><p>Ask\n <b>Tom&nbsp;&amp; Jo.</b><h2>Days</h2>"
     html += "<table><tr><th><th>Days<tr><td><p>Sick</p><td>10</table>"
     markdown = "# Leave\r\nAsk **Tom & Jo.**\r\n\r\n## Days\r\n\r\n| | Days |\r\n|--|--|\r\n| Sick | 10 |"
     write_files(tmp_path, {"a.html": html, "a.md": "\ufeff" + markdown})

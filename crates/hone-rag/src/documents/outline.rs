@@ -24,7 +24,8 @@ pub(super) struct Outline {
 /// One spelling of accents, and nothing invisible that would part a word.
 pub(super) fn tidy(text: &str) -> String {
     let is_seen = |letter: &char| !matches!(letter, '\u{ad}' | '\u{200b}' | '\u{feff}');
-    let plain = |letter: char| if letter.is_control() && !"\n\t".contains(letter) { ' ' } else { letter };
+    let is_blank = |letter: char| letter == '\u{a0}' || (letter.is_control() && !"\n\t".contains(letter));
+    let plain = |letter: char| if is_blank(letter) { ' ' } else { letter };
     text.trim().replace("\r\n", "\n").chars().filter(is_seen).map(plain).nfc().collect()
 }
 
