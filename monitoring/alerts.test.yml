@@ -86,3 +86,13 @@ tests:
         exp_samples:
           - {labels: '{alertname="HoneRailFailing"}', value: 1}
           - {labels: '{alertname="HoneIndexUnavailable"}', value: 1}
+
+  - name: a canary went a little while ago
+    interval: 1m
+    input_series:
+      - {series: 'hone_canary_withdrawals_total{model_name="m", reason="golden"}', values: 0+0x30 1+0x9}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="HoneCanaryWithdrawn"}', value: 1}

@@ -80,3 +80,9 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.model_name }} keeps pausing replies for want of KV cache"
+
+      - alert: HoneCanaryWithdrawn
+        expr: increase(hone_canary_withdrawals_total[30m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "A canary of {{ $labels.model_name }} was withdrawn for {{ $labels.reason }}"

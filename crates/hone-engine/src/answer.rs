@@ -8,7 +8,7 @@ use hone_models::{Codec, Conversation, Piece, ReplyLayout, ReplyParser, Thinking
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Constraint, Engine, Error, Event, Finish, Request, Result};
+use crate::{Constraint, Engine, Error, Event, Finish, Request, Result, Window};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Prompt {
@@ -60,9 +60,30 @@ impl Question {
     }
 }
 
+impl Engine {
+    fn submit_in_turn(&self, request: &Request) -> Result<mpsc::Receiver<Event>> {
+        let (sender, events) = mpsc::channel();
+        while let Err(error) = self.submit(request.clone(), sender.clone()) {
+            let Error::QueueFull = error else { return Err(error) };
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        Ok(events)
+    }
+
+    /// The log-probability of each of the window's targets, between other requests.
+    pub fn likelihoods(&self, window: &Window) -> Result<Vec<f32>> {
+        let prompt = Request::new(window.tokens.clone(), Sampling::GREEDY);
+        match self.submit_in_turn(&Request { max_tokens: Some(0), prompt_logprobs: Some(0), ..prompt })?.recv() {
+            Ok(Event::PromptLogprobs(all)) => Ok(all[window.scored_from - 1..].iter().map(|own| own.logprob).collect()),
+            Ok(Event::Failed(problem)) => Err(Error::Engine(problem)),
+            _ => Err(Error::Engine("its thread has ended".into())),
+        }
+    }
+}
+
 impl Respondent for Engine {
     fn answer(&self, question: &Question) -> Result<Answer> {
-        let (started, (sender, events)) = (Instant::now(), mpsc::channel());
+        let started = Instant::now();
         let (prompt, thinking) = question.encode(self.codec(), self.limits().context)?;
         let (layout, prompt_tokens) = (ReplyLayout { thinking, calls: None }, prompt.len() as u64);
         let constraint = question.schema.clone().map(Constraint::JsonSchema);
@@ -77,11 +98,7 @@ impl Respondent for Engine {
                 Sampling { temperature: question.temperature, seed: question.seed, ..Sampling::GREEDY },
             )
         };
-        while let Err(error) = self.submit(request.clone(), sender.clone()) {
-            let Error::QueueFull = error else { return Err(error) };
-            std::thread::sleep(std::time::Duration::from_millis(20));
-        }
-        drop(sender);
+        let events = self.submit_in_turn(&request)?;
         let (mut parser, mut pieces, mut tokens) = (ReplyParser::new(Arc::new(layout)), Vec::new(), 0);
         let was_cut_off = loop {
             match events.recv().map_err(|_| Error::Engine("its thread has ended".into()))? {

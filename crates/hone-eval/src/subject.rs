@@ -41,6 +41,32 @@ pub struct Subject<'a> {
     pub(crate) identity: String,
     files: Vec<FileRecord>,
     place: Place<'a>,
+    /// Where it is being served already, so that it is not loaded again.
+    running: Option<Arc<Engine>>,
+}
+
+/// What gives a subject's likelihoods.
+pub(crate) enum Reader {
+    Own(Box<Scorer>),
+    Running(Arc<Engine>),
+}
+
+impl Reader {
+    fn context(&self) -> usize {
+        match self {
+            Self::Own(scorer) => scorer.context(),
+            // It reads the last token too.
+            Self::Running(engine) => engine.limits().context - 1,
+        }
+    }
+
+    /// The log-probabilities of each window's targets.
+    pub(crate) fn score(&mut self, windows: &[Window], progress: &dyn Progress) -> Result<Vec<Vec<f32>>> {
+        Ok(match self {
+            Self::Own(scorer) => scorer.score(windows, |targets| progress.advance(targets as u64))?.logprobs,
+            Self::Running(engine) => windows.iter().map(|own| engine.likelihoods(own)).collect::<Result<_, _>>()?,
+        })
+    }
 }
 
 enum Place<'a> {
@@ -123,12 +149,24 @@ impl<'a> Subject<'a> {
             identity,
             files,
             place: Place::Here { checkpoint, reopen: Box::new(open) },
+            running: None,
+        })
+    }
+
+    pub fn running_on(self, engine: Arc<Engine>) -> Self {
+        Self { running: Some(engine), ..self }
+    }
+
+    pub(crate) fn reader(&self, checkpoint: &Checkpoint, bench: Bench<'_>) -> Result<Reader> {
+        Ok(match &self.running {
+            Some(engine) => Reader::Running(Arc::clone(engine)),
+            None => Reader::Own(Box::new(Scorer::load(checkpoint, bench.device, bench.engine)?)),
         })
     }
 
     pub fn remote(remote: Remote) -> Self {
         let identity = format!("{}#{}", remote.url(), remote.model());
-        Self { name: remote.model().into(), identity, files: Vec::new(), place: Place::Remote(remote) }
+        Self { name: remote.model().into(), identity, files: Vec::new(), place: Place::Remote(remote), running: None }
     }
 
     pub(crate) fn record_in(&self, evaluation: &mut Evaluation) {
@@ -174,6 +212,7 @@ impl<'a> Subject<'a> {
         };
         match &self.place {
             _ if missing == 0 => {}
+            _ if let Some(engine) = &self.running => ask(&**engine, REMOTE_CONCURRENCY)?,
             Place::Remote(remote) => ask(remote, REMOTE_CONCURRENCY)?,
             Place::Here { checkpoint, reopen } => {
                 let context = bench.engine.fit(checkpoint, None, &**bench.device)?.0.context;
@@ -209,7 +248,7 @@ impl<'a> Subject<'a> {
                 })?;
             }
             Place::Here { checkpoint, .. } => {
-                let mut scorer = Scorer::load(checkpoint, bench.device, bench.engine)?;
+                let mut scorer = self.reader(checkpoint, bench)?;
                 let context = scorer.context();
                 journal.start_clock();
                 let encode = |&index: &usize| {
@@ -224,8 +263,8 @@ impl<'a> Subject<'a> {
                 let (missing, windows): (Vec<_>, Vec<_>) = encoded.into_iter().unzip();
                 bench.progress.begin(phase, windows.iter().flatten().map(|window| window.targets().len() as u64).sum());
                 for (indices, windows) in missing.chunks(ROWS_AT_ONCE).zip(windows.chunks(ROWS_AT_ONCE)) {
-                    let scored = scorer.score(&windows.concat(), |targets| bench.progress.advance(targets as u64))?;
-                    let mut sums = scored.logprobs.iter().map(|logprobs| logprobs.iter().copied().map(f64::from).sum());
+                    let scored = scorer.score(&windows.concat(), bench.progress)?;
+                    let mut sums = scored.iter().map(|logprobs| logprobs.iter().copied().map(f64::from).sum());
                     let of_row = |windows: &Vec<Window>| {
                         (
                             sums.by_ref().take(windows.len()).collect(),

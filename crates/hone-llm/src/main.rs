@@ -70,6 +70,9 @@ enum Command {
     Eval(Box<commands::eval::Command>),
     /// Hold two evaluations against each other, row by row
     Compare(commands::compare::Args),
+    /// Add, promote and roll back the versions of a repository's models
+    #[command(subcommand)]
+    Release(Box<commands::release::Command>),
     /// Tell whether current texts, or their scores, have moved from a reference
     Drift(Box<commands::drift::Args>),
     /// Measure a model's prefill and decode speed, or a server's under load
@@ -117,6 +120,7 @@ fn main() -> ExitCode {
         }
         Command::Eval(command) => commands::eval::run(*command),
         Command::Compare(args) => commands::compare::run(args),
+        Command::Release(command) => commands::release::run(*command),
         Command::Drift(args) => commands::drift::run(*args),
         Command::Bench(args) => commands::bench::run(*args),
         Command::Profile(args) => commands::profile::run(args),
@@ -141,6 +145,7 @@ fn main() -> ExitCode {
                     Some(hone_rag::Error::Usage(_) | hone_rag::Error::Eval(hone_eval::Error::Usage(_)))
                 )
                 || matches!(error.downcast_ref(), Some(hone_rails::Error::Eval(hone_eval::Error::Usage(_))))
+                || matches!(error.downcast_ref(), Some(hone_ops::Error::Request(_)))
                 || matches!(error.downcast_ref(), Some(hone_train::Error::Usage(_)))
                 || matches!(
                     error.downcast_ref(),

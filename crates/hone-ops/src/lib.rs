@@ -6,6 +6,7 @@ mod datatype;
 mod ensemble;
 mod onnx;
 pub mod proto;
+pub mod release;
 mod repository;
 mod sequences;
 mod signature;
@@ -40,6 +41,21 @@ pub enum Error {
 impl From<hone_io::Error> for Error {
     fn from(error: hone_io::Error) -> Self {
         Self::Repository(error.to_string())
+    }
+}
+
+impl From<hone_models::Error> for Error {
+    fn from(error: hone_models::Error) -> Self {
+        Self::Repository(error.to_string())
+    }
+}
+
+impl From<hone_eval::Error> for Error {
+    fn from(error: hone_eval::Error) -> Self {
+        match error {
+            hone_eval::Error::Usage(problem) => Self::Request(problem),
+            error => Self::Repository(error.to_string()),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{Backend, Config, Error, Result};
 const CONFIG_FILE: &str = "config.pbtxt";
 const MAX_CONFIG_BYTES: u64 = 1_000_000;
 
-pub struct Repository(PathBuf);
+pub struct Repository(pub(crate) PathBuf);
 
 /// One model of a repository.
 pub struct Entry {
@@ -47,6 +47,21 @@ fn names_in(folder: &Path, is_wanted: impl Fn(&Path) -> bool) -> Result<Vec<Stri
     Ok(names)
 }
 
+/// Oldest first.
+pub(crate) fn versions_in(folder: &Path) -> Result<Vec<u64>> {
+    let number = |name: &String| name.parse().ok().filter(|number: &u64| number.to_string() == *name);
+    let mut present: Vec<u64> = names_in(folder, Path::is_dir)?.iter().filter_map(number).collect();
+    present.sort_unstable();
+    Ok(present)
+}
+
+pub(crate) fn config_in(folder: &Path) -> Result<Config> {
+    match folder.join(CONFIG_FILE) {
+        file if file.exists() => Config::of_text(&hone_io::read_text(&file, MAX_CONFIG_BYTES)?),
+        _ => Ok(Config::default()),
+    }
+}
+
 impl Repository {
     pub fn open(folder: &Path) -> Result<Self> {
         let this = Self(folder.to_owned());
@@ -59,18 +74,29 @@ impl Repository {
 
     /// `config` takes the place of the model's file.
     pub fn read(&self, name: &str, config: Option<Config>) -> Result<Entry> {
+        let unreleased = || Error::Repository("no version is live; promote one with `hone release promote`".into());
+        self.read_as(name, config, self.releases(name)?.map(|own| own.live.ok_or_else(unreleased)).transpose()?)
+    }
+
+    /// Whether it is served or not.
+    pub fn read_version(&self, name: &str, version: u64) -> Result<Entry> {
+        self.read_as(name, None, Some(version))
+    }
+
+    fn read_as(&self, name: &str, config: Option<Config>, only: Option<u64>) -> Result<Entry> {
         let folder = file_in(&self.0, name)?;
-        let config = match (config, folder.join(CONFIG_FILE)) {
-            (Some(config), _) => config,
-            (None, file) if file.exists() => Config::of_text(&hone_io::read_text(&file, MAX_CONFIG_BYTES)?)?,
-            (None, _) => Config::default(),
-        };
+        let config = config.map_or_else(|| config_in(&folder), Ok)?;
+        if only.is_some() && config.0.version_policy.is_some() {
+            return Err(wrong("has a version_policy, but its releases say what is served"));
+        }
         if ![name, ""].contains(&&config.0.name[..]) {
             return Err(wrong(format_args!("has the name {:?}, which is not that of its folder", config.0.name)));
         }
-        let number = |name: &String| name.parse().ok().filter(|number: &u64| number.to_string() == *name);
-        let mut present: Vec<u64> = names_in(&folder, Path::is_dir)?.iter().filter_map(number).collect();
-        present.sort_unstable();
+        let mut present = versions_in(&folder)?;
+        if let Some(version) = only {
+            present.retain(|own| *own == version);
+            present.first().ok_or_else(|| Error::Repository(format!("{name} has no version {version}")))?;
+        }
         let mut backend = config.named_backend()?;
         if backend == Some(Backend::Ensemble) {
             // Its version folder is empty, so git does not keep it.
@@ -92,7 +118,7 @@ impl Repository {
     }
 }
 
-fn locate(folder: &Path, named: &str, backend: Option<Backend>) -> Result<(Backend, PathBuf)> {
+pub(crate) fn locate(folder: &Path, named: &str, backend: Option<Backend>) -> Result<(Backend, PathBuf)> {
     let kind = |name: &str| if name.ends_with(".onnx") { Backend::Onnx } else { Backend::Hone };
     if !named.is_empty() {
         let path = Some(file_in(folder, named)?).filter(|path| path.exists());

@@ -35,6 +35,7 @@ pub(crate) struct App {
     /// One for each unfinished request.
     pub places: Arc<Semaphore>,
     pub phase: watch::Sender<Phase>,
+    pub runtime: tokio::runtime::Handle,
     bodies: OnceLock<BodyBudget>,
     guard: OnceLock<Arc<Guarding>>,
 }
@@ -51,6 +52,7 @@ impl App {
             responses: ResponseStore::default(),
             places: Arc::new(Semaphore::new(options.max_queue)),
             phase: watch::Sender::new(Phase::Loading),
+            runtime: tokio::runtime::Handle::current(),
             bodies: OnceLock::new(),
             guard: OnceLock::new(),
             options,

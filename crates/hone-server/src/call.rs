@@ -13,6 +13,7 @@ use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::lock;
+use crate::models::Part;
 
 /// nginx's status for a client that left first.
 const CLIENT_LEFT: u16 = 499;
@@ -46,6 +47,8 @@ pub(crate) struct Record {
     pub status: Option<u16>,
     pub error: Option<ApiError>,
     pub model: Option<String>,
+    pub version: Option<u64>,
+    pub part: Option<Part>,
     pub prompt_tokens: Option<usize>,
     pub completion_tokens: Option<usize>,
     pub queued: Option<Duration>,
@@ -140,6 +143,10 @@ impl Drop for Call {
     fn drop(&mut self) {
         let (record, head) = (self.record(), &self.head);
         let (status, error) = (record.status(), record.error.as_ref());
+        record.part.iter().for_each(|part| part.end(self, &record));
+        if record.part.as_ref().is_some_and(Part::is_shadow) {
+            return;
+        }
         self.app.metrics.count_request(&head.route, status, record.model.as_deref());
         if head.is_routine && [200, 204, 503].contains(&status) {
             return;
@@ -154,6 +161,7 @@ impl Drop for Call {
             status,
             key = Some(&head.client.key_id).filter(|id| !id.is_empty()),
             model = record.model,
+            version = record.version,
             prompt_tokens = record.prompt_tokens,
             completion_tokens = record.completion_tokens,
             queue_ms = record.queued.map(milliseconds),

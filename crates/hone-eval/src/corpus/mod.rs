@@ -2,7 +2,7 @@
 
 mod windows;
 
-use hone_engine::{LoadOptions, Model, Scorer, Window};
+use hone_engine::{LoadOptions, Model, Window};
 use hone_graph::{Batch, KvType, PAGE_TOKENS};
 use hone_io::rows::{FieldNames, PlainText};
 use hone_models::Checkpoint;
@@ -11,8 +11,9 @@ use hone_report::FileRecord;
 use self::windows::{Sliding, Tokenized, passages};
 use crate::data::{Origin, id_of};
 use crate::evaluation::Run;
+use crate::evaluation::show::figure;
 use crate::scores::{Better, Formula, Metric, Outcome};
-use crate::{Bench, Data, Error, Evaluation, Result, Subject, divergence};
+use crate::{Bench, Data, Error, Evaluation, Result, Subject, Verdict, divergence};
 
 const USUAL_WINDOW: usize = 2048;
 /// Between two saves.
@@ -175,15 +176,11 @@ pub fn perplexity(
     let corpus = Corpus::read(data, settings, &models, &mut evaluation)?;
     for (subject, model) in subjects.iter().zip(models) {
         let tokenized = corpus.tokenize(model)?;
-        let load = || Ok(Scorer::load(model, bench.device, bench.engine)?);
+        let load = || subject.reader(model, bench);
         let figures =
-            measure(&subject.identity, &tokenized.windows, (&subject.name, bench), load, |scorer, windows| {
-                let scored = scorer.score(windows, |targets| bench.progress.advance(targets as u64))?;
-                Ok(scored
-                    .logprobs
-                    .into_iter()
-                    .map(|logprobs| logprobs.into_iter().map(|logprob| [-logprob]).collect())
-                    .collect())
+            measure(&subject.identity, &tokenized.windows, (&subject.name, bench), load, |reader, windows| {
+                let surprises = |logprobs: Vec<f32>| logprobs.into_iter().map(|logprob| [-logprob]).collect();
+                Ok(reader.score(windows, bench.progress)?.into_iter().map(surprises).collect())
             })?;
         // Bits per byte lead, since they alone can be held against another tokenizer's.
         let metrics = vec![
@@ -201,6 +198,23 @@ pub fn perplexity(
         evaluation.add_run(run);
     }
     Ok(evaluation)
+}
+
+/// The second subject's bits per byte on the text's start may be above the first's by the share `most_rise`.
+pub fn gate(data: &Data, subjects: &[Subject<'_>; 2], most_rise: f64, bench: Bench<'_>) -> Result<Verdict> {
+    const WINDOW: usize = 256;
+    const BYTES: u64 = 32_000;
+    // A running engine reads a window's last token too.
+    let window = subjects.iter().filter_map(Subject::checkpoint).map(|own| own.context - 1).chain([WINDOW]).min();
+    let settings = Settings { window, stride: window, max_bytes: Some(BYTES), ..Settings::default() };
+    let runs = perplexity(data, subjects, &settings, bench, 0)?.runs;
+    let [before, after] = [0, 1].map(|at| runs[at].scores.get("bits_per_byte"));
+    Ok(Verdict {
+        requirement: format!("bits per byte on {} rise by at most {most_rise}", FileRecord::name_of(&data.path)),
+        run: subjects[1].name.clone(),
+        passed: before.zip(after).is_some_and(|(before, after)| after <= before * (1.0 + most_rise)),
+        found: format!("{}, against {}", figure(after), figure(before)),
+    })
 }
 
 /// The reference keeps its cache in f32, and the others run as they would be served.

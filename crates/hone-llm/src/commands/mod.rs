@@ -16,6 +16,7 @@ pub mod optimize;
 pub mod profile;
 pub mod prune;
 pub mod rails;
+pub mod release;
 pub mod search;
 pub mod serve;
 pub mod tokenizer;

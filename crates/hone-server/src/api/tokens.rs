@@ -21,7 +21,7 @@ fn codec_of(model: &Served) -> Result<(&Codec, usize)> {
 
 pub(crate) async fn tokenize(call: Caller, body: Body) -> Result<Json<Value>> {
     let answer = call.with_fields(body, "prompt", |call, fields| {
-        let model = fields.model(call, Served::generates)?;
+        let model = fields.live_model(call, Served::generates)?;
         let (codec, context) = codec_of(&model)?;
         let tokens = match fields.text("prompt")? {
             None if fields.get("messages").is_null() => {
@@ -48,7 +48,7 @@ pub(crate) async fn tokenize(call: Caller, body: Body) -> Result<Json<Value>> {
 
 pub(crate) async fn detokenize(call: Caller, body: Body) -> Result<Json<Value>> {
     let answer = call.with_fields(body, "tokens", |call, fields| {
-        let (model, ids): (_, Vec<u32>) = (fields.model(call, Served::generates)?, fields.require("tokens", "a list of token ids")?);
+        let (model, ids): (_, Vec<u32>) = (fields.live_model(call, Served::generates)?, fields.require("tokens", "a list of token ids")?);
         let text = codec_of(&model)?.0.tokenizer.decode(&ids);
         Ok(json!({"prompt": text.ok_or_else(|| ApiError::invalid("tokens", "tokens has an id that is not in the vocabulary"))?}))
     });

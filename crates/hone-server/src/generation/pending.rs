@@ -46,6 +46,12 @@ impl Fields {
 
     /// For the guard alone.
     pub(crate) fn submit_unguarded(&mut self, route: Route, model: Arc<Served>, call: &Arc<Call>) -> Result<Replies> {
+        self.copy_to_shadow(route, call);
+        self.submit_alone(route, model, call)
+    }
+
+    /// For a shadow, whose request has passed the rails and whose reply goes to nobody.
+    pub(crate) fn submit_alone(&mut self, route: Route, model: Arc<Served>, call: &Arc<Call>) -> Result<Replies> {
         self.order(route, model, call)?.submit(call)
     }
 }

@@ -63,8 +63,7 @@ pub(crate) async fn run(call: Caller, rest: Rest, headers: HeaderMap, body: Body
         return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "a compressed body is not supported"));
     }
     let body = call.app.bodies().read(body).await?;
-    let model = call.app.models.find(&name, &version)?;
-    call.record().model = Some(model.name.clone());
+    let model = call.app.models.route_to(&call, &name, &version)?;
     call.note_prompt(&body.bytes);
     if action == "infer" {
         let read = call.aside(move |call| {

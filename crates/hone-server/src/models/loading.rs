@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use hone_engine::{Engine, EngineOptions};
 use hone_models::{Adapter, Checkpoint, Hub, Task};
+use hone_ops::proto::ModelConfig;
 use hone_ops::{Config, Ensemble, Entry, Signature, Statistics, TensorModel};
 
 use super::memory::{Reservation, Upcoming};
@@ -78,7 +79,11 @@ impl Registry {
             }));
             plans.push(plan);
         }
-        for name in self.sources.first.as_ref().unwrap_or(&on_disk) {
+        let awaits_promotion = |name: &String| {
+            let releases = self.repository.as_ref().and_then(|own| own.releases(name).ok().flatten());
+            releases.is_some_and(|own| own.live.is_none())
+        };
+        for name in self.sources.first.as_ref().unwrap_or(&on_disk).iter().filter(|name| !awaits_promotion(name)) {
             self.plan(name, None, &mut Vec::new(), &mut plans)?;
         }
         self.carry_out(plans)
@@ -143,12 +148,34 @@ impl Registry {
             (None, Some(repository)) => repository.read(name, config)?,
             _ => return Err("only a model of the repository takes a config".into()),
         };
+        self.plan_entry(name, entry)
+    }
+
+    fn plan_entry(&self, name: &str, entry: Entry) -> Result<Plan, Failure> {
         let language = entry.versions.iter().filter(|_| entry.backend == hone_ops::Backend::Hone);
         let checkpoints = language.map(|(_, path)| self.sources.open_entry(&entry, path)).collect::<Result<_, _>>()?;
         Ok(Plan { name: name.to_owned(), entry, checkpoints, adapters: Vec::new() })
     }
 
+    /// The one version of `entry`, which takes no requests yet.
+    pub(super) fn load_beside(&self, name: &str, entry: Entry) -> Result<Arc<Served>, Failure> {
+        let mut built = Vec::new();
+        self.build_all(vec![self.plan_entry(name, entry)?], |_, versions| built = versions)
+            .map_err(|own| own.message)?;
+        Ok(built.swap_remove(0))
+    }
+
     fn carry_out(&self, plans: Vec<Plan>) -> Result<()> {
+        self.build_all(plans, |name, versions| {
+            let _replaced = self.with_slot(name, |slot| {
+                slot.is_unloaded = false;
+                (slot.candidate.take(), std::mem::replace(&mut slot.versions, versions))
+            });
+        })
+    }
+
+    /// Gives `take` each name's versions as soon as they are ready.
+    fn build_all(&self, plans: Vec<Plan>, mut take: impl FnMut(&str, Vec<Arc<Served>>)) -> Result<()> {
         let mut needs: std::collections::VecDeque<_> = plans.iter().flat_map(Plan::needs).collect();
         // A share is kept for reloading, or for other programs where no limit was given.
         let spare = u64::from(self.repository.is_some() || self.sources.settings.engine.max_memory.is_none());
@@ -182,25 +209,25 @@ impl Registry {
             }
             let adapted = (1..)
                 .zip(&adapters)
-                .map(|(number, name)| (name, vec![Arc::new(self.adapted(&versions[0], &entry, name, number))]));
+                .map(|(number, name)| (name, vec![Arc::new(self.sharing(&versions[0], name, number))]));
             for (name, versions) in adapted.collect::<Vec<_>>().into_iter().chain([(&name, versions)]) {
                 let mut alive = lock(&self.alive);
                 alive.retain(|model| model.strong_count() > 0);
                 alive.extend(versions.iter().map(Arc::downgrade));
                 drop(alive);
-                let _replaced = self.with_slot(name, |slot| std::mem::replace(&mut slot.versions, versions));
+                take(name, versions);
             }
         }
         Ok(())
     }
 
-    /// One of a model's adapters, as a model of its own.
-    fn adapted(&self, base: &Served, entry: &Entry, name: &str, number: usize) -> Served {
+    /// A model's engine under another name, with the adapter of this `number`.
+    pub(super) fn sharing(&self, base: &Served, name: &str, number: usize) -> Served {
         let Backend::Generator(engine, _) = &base.backend else { unreachable!("only a generator takes adapters") };
         Served {
             name: name.to_owned(),
             origin: base.origin.clone(),
-            config: entry.config.completed(name, entry.backend, &base.signature),
+            config: ModelConfig { name: name.to_owned(), ..base.config.clone() },
             signature: base.signature.clone(),
             backend: Backend::Generator(Arc::clone(engine), number),
             statistics: Arc::default(),

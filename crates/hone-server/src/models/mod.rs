@@ -1,9 +1,11 @@
 //! The models that are served, by name and version.
 
+mod canary;
 mod guarded;
 mod loading;
 mod memory;
 mod reader;
+mod releases;
 mod served;
 mod sources;
 
@@ -12,6 +14,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use hone_ops::proto::ModelIndex;
 use hone_ops::{Config, Repository};
 
+use self::canary::Candidate;
+pub(crate) use self::canary::Part;
 use self::memory::{Ledger, Reservation};
 pub(crate) use self::reader::Reader;
 pub(crate) use self::served::{Backend, Load, Served};
@@ -30,8 +34,11 @@ struct Slot {
     names: Vec<String>,
     /// `None` for a model of the repository.
     argument: Option<ModelArgument>,
-    /// Oldest first. Without any, `reason` says why.
+    /// Oldest first, but with a canary before the live one. Without any, `reason` says why.
     versions: Vec<Arc<Served>>,
+    candidate: Option<Arc<Candidate>>,
+    /// Whether a client asked for that.
+    is_unloaded: bool,
     reason: String,
     is_loading: bool,
 }
@@ -75,6 +82,7 @@ impl Registry {
 
     pub(crate) async fn start(self: &Arc<Self>) -> Result<Vec<Loaded>> {
         self.change(Self::load_first).await?;
+        self.watch_releases().map_err(ApiError::internal)?;
         Ok(self.all().iter().map(|model| model.summary()).collect())
     }
 
@@ -90,7 +98,7 @@ impl Registry {
     fn unload_now(&self, name: &str, with_members: bool) -> Result<()> {
         self.check_known(name)?;
         let gone = self.with_slot(name, |slot| {
-            slot.reason = "unloaded".into();
+            (slot.reason, slot.is_unloaded, slot.candidate) = ("unloaded".into(), true, None);
             std::mem::take(&mut slot.versions)
         });
         tracing::info!(model = name, "unloaded");
@@ -226,8 +234,13 @@ impl Registry {
 
 impl Fields {
     pub(crate) fn model(&mut self, call: &Call, fits: fn(&Served) -> bool) -> Result<Arc<Served>> {
-        let model = call.app.models.choose(&self.text("model")?.unwrap_or_default(), fits)?;
-        call.record().model = Some(model.name.clone());
-        Ok(model)
+        let (name, models) = (self.text("model")?.unwrap_or_default(), &call.app.models);
+        Ok(models.route(call, models.choose(&name, fits)?, !name.is_empty() && models.slot(&name).is_none()))
+    }
+
+    /// Never a canary by chance, for a request whose answer must be the same each time.
+    pub(crate) fn live_model(&mut self, call: &Call, fits: fn(&Served) -> bool) -> Result<Arc<Served>> {
+        let models = &call.app.models;
+        Ok(models.route(call, models.choose(&self.text("model")?.unwrap_or_default(), fits)?, true))
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct Metrics {
     pub(super) registry: Registry,
     requests: IntCounterVec,
     errors: IntCounterVec,
+    pub trial_requests: IntCounterVec,
+    pub withdrawals: IntCounterVec,
     by_model: Mutex<HashMap<String, Arc<Meters>>>,
 }
 
@@ -75,7 +77,13 @@ impl Metrics {
         );
         let errors = counter("hone_request_errors_total", "Requests that were refused or failed.", &[MODEL, "status"]);
         ["400", "429", "500"].into_iter().for_each(|status| drop(errors.with_label_values(&["", status])));
-        Self { registry, requests, errors, by_model: Mutex::default() }
+        let trial_requests = counter(
+            "hone_canary_requests_total",
+            "Requests during a trial, by who got them.",
+            &[MODEL, "role", "outcome"],
+        );
+        let withdrawals = counter("hone_canary_withdrawals_total", "Canaries that did worse.", &[MODEL, "reason"]);
+        Self { registry, requests, errors, trial_requests, withdrawals, by_model: Mutex::default() }
     }
 
     pub(crate) fn counter(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
@@ -94,6 +102,10 @@ impl Metrics {
     }
 
     pub(crate) fn of_model(&self, name: &str) -> Arc<Meters> {
+        // A series that starts at its first event hides that event from `increase`.
+        ["errors", "latency", "golden", "loading"]
+            .iter()
+            .for_each(|own| drop(self.withdrawals.with_label_values(&[name, own])));
         Arc::clone(
             lock(&self.by_model).entry(name.to_owned()).or_insert_with(|| Arc::new(Meters::new(&self.registry, name))),
         )

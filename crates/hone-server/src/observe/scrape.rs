@@ -53,6 +53,8 @@ pub(crate) async fn scrape(call: Caller) -> Result<Response> {
         let gauge = gauge(name, help, &[MODEL]);
         loads.iter().for_each(|(model, load)| gauge.with_label_values(&[&model.name]).set(value(load)));
     }
+    let versions = gauge("hone_model_version", "The version that takes a name's requests.", &[MODEL]);
+    app.models.latest().iter().for_each(|model| versions.with_label_values(&[&model.name]).set(model.version as f64));
     let preemptions = CounterVec::new(Opts::new("vllm:num_preemptions_total", "Requests sent back to wait."), &[MODEL]);
     let preemptions = registered(&now, preemptions);
     let labels = [MODEL, "block_size", "num_gpu_blocks", "enable_prefix_caching"];

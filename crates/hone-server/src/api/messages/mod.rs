@@ -29,7 +29,7 @@ pub(crate) async fn create(call: Caller, body: Body) -> Result<Response> {
 
 pub(crate) async fn count_tokens(call: Caller, body: Body) -> Result<Json<Value>> {
     let counted = call.with_fields(body, "messages", |call, fields| {
-        let model = fields.model(call, Served::generates)?;
+        let model = fields.live_model(call, Served::generates)?;
         input::into_chat(fields, call)?;
         fields.texts("stop")?;
         let engine = model.engine()?;

@@ -63,8 +63,7 @@ pub(super) fn read(
     call: &Call,
     streams: Option<bool>,
 ) -> Result<(Inference, ModelInferResponse)> {
-    let model = call.app.models.find(&request.model_name, &request.model_version)?;
-    call.record().model = Some(model.name.clone());
+    let model = call.app.models.route_to(call, &request.model_name, &request.model_version)?;
     if ![0, request.inputs.len()].contains(&request.raw_input_contents.len()) {
         return Err(ApiError::bad_request("raw_input_contents must have one entry for each input"));
     }
