@@ -87,12 +87,15 @@ tests:
           - {labels: '{alertname="HoneRailFailing"}', value: 1}
           - {labels: '{alertname="HoneIndexUnavailable"}', value: 1}
 
-  - name: a canary went a little while ago
+  - name: a canary went a little while ago, and traffic has drifted
     interval: 1m
     input_series:
       - {series: 'hone_canary_withdrawals_total{model_name="m", reason="golden"}', values: 0+0x30 1+0x9}
+      - {series: 'hone_drift{model_name="m", kind="data"}', values: 0+0x20 1+0x19}
+      - {series: 'hone_drift{model_name="m", kind="concept"}', values: 0+0x30 1+0x9}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 40m
         exp_samples:
           - {labels: '{alertname="HoneCanaryWithdrawn"}', value: 1}
+          - {labels: '{alertname="HoneDrift"}', value: 1}

@@ -86,3 +86,10 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "A canary of {{ $labels.model_name }} was withdrawn for {{ $labels.reason }}"
+
+      - alert: HoneDrift
+        expr: hone_drift == 1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.model_name }} has {{ $labels.kind }} drift"

@@ -50,3 +50,24 @@ def mock_server():
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@contextmanager
+def http_server(answer):
+    """`answer` gets each POST's handler and body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            answer(self, self.rfile.read(int(self.headers["Content-Length"])))
+
+        def begin(self, status):
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

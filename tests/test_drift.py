@@ -1,10 +1,13 @@
-"""`hone drift`, with a real embedder."""
+"""Drift in files and on a server, with a real embedder."""
 
+import json
 import random
 
 import pytest
+from playwright.sync_api import expect
 
-from conftest import failure, write_rows
+from conftest import chat, eventually, failure, write_files, write_rows
+from mock_model import http_server
 
 ASKS = ["Why was", "When was", "Can you check if", "I do not see how", "Please tell me whether", "Who says"]
 CARDS = ["my card blocked", "my card sent", "the new card activated", "my PIN changed", "the card swallowed"]
@@ -77,3 +80,93 @@ def test_too_little_or_a_wrong_name_is_refused(command):
     assert "has 5 texts" in failure(*command(requests(1, 5)))
     assert '"likes"' in failure(*command(requests(1, 50)), "--score-field", "likes")
     assert "unfamiliar" in failure(*command(requests(1, 50)), "--require", "accuracy>=1", code=2)
+
+
+WATCHING = ["--drift", "--drift-window", 100, "--drift-every", "1ms"]
+
+
+def send_window(server, texts, headers=None):
+    """Gives the report on it, and its requests' ids."""
+
+    def checks():
+        return sum("drift" in record.get("message", "") for record in server.records())
+
+    before = checks()
+    ids = [chat(server, text, headers=headers, max_tokens=1).headers["x-request-id"] for text in texts]
+    eventually(lambda: checks() > before)
+    return server.send("/v1/drift", headers=headers).json()["models"][0]["report"], ids
+
+
+def test_data_drift_reaches_metrics_the_page_a_webhook_and_the_sample(hone, serve, tiny_models, browser, tmp_path):
+    heard, sample = [], tmp_path / "sample.jsonl"
+    recipes = [f"<b>Mail a recipe for {dish} {when} to jo@example.org" for dish in DISHES for when in WHEN[:4]]
+
+    def webhook(handler, body):
+        heard.append((handler.path, json.loads(body)))
+        handler.begin(503 if len(heard) == 1 else 204)
+
+    with http_server(webhook) as url:
+        options = ["--drift-webhook", f"{url}/hook/", "--drift-sample", sample]
+        with serve(tiny_models / "smol", *WATCHING, *options) as server:
+            assert send_window(server, requests(0, 100))[0] is None
+            assert send_window(server, requests(1, 100))[0]["drifted"] is False
+            assert send_window(server, requests(2, 60) + recipes)[0]["kind"] == "data"
+            assert [server.metric("hone_drift", kind) for kind in ["data", "concept"]] == [1, 0]
+            assert 0.2 < server.metric("hone_drift_share", "unfamiliar") <= 0.4
+            page = browser.new_page()
+            page.goto(server.url)
+            expect(page.locator("#drift h4")).to_contain_text("Data drift")
+            expect(page.locator("#drift li").first).to_contain_text("<b>Mail a recipe")
+            page.close()
+            reference = write_rows(tmp_path / "reference.jsonl", [{"text": text} for text in requests(0, 100)])
+            assert hone("drift", "--reference", reference, "--current", sample)["drifted"]
+            assert "jo@" not in sample.read_text() + json.dumps(heard) and len(sample.read_text().splitlines()) == 100
+            send_window(server, requests(3, 100))
+            eventually(lambda: len(heard) == 3)
+    assert [(path, own["kind"]) for path, own in heard] == [("/hook/", "data"), ("/hook/", "data"), ("/hook/", None)]
+    assert "recipe" in heard[1][1]["examples"][0]["text"]
+
+
+def test_feedback_that_falls_is_concept_drift_and_belongs_to_its_key(serve, tiny_models, tmp_path):
+    reference = write_rows(tmp_path / "reference.jsonl", [{"text": text} for text in requests(0, 300)])
+    keys = ["--api-key", "own,other", "--admin-key", "admin", "--drift-reference", reference]
+    own, other, admin = ({"authorization": f"Bearer {key}"} for key in ["own", "other", "admin"])
+    with serve(tiny_models / "smol", *WATCHING, *keys) as server:
+
+        def rate(request, score, headers=own):
+            return server.send("/v1/feedback", {"request_id": request, "score": score}, headers).status
+
+        for seed, score in [(1, True), (2, False)]:
+            report, ids = send_window(server, requests(seed, 100), own)
+            assert not report["drifted"] and {rate(request, score) for request in ids[:30]} == {200}
+        assert [rate(ids[0], 1), rate(ids[50], 1, other), rate(ids[50], "good")] == [404, 404, 400]
+        report, _ = send_window(server, requests(3, 100), own)
+        assert report["kind"] == "concept" and "examples" not in report
+        examples = server.send("/v1/drift", headers=admin).json()["models"][0]["report"]["examples"]
+        assert {example["place"] for example in examples} <= set(ids[:30])
+
+
+def test_golden_answers_that_change_under_a_model_are_concept_drift(hone, serve, tiny_models, tmp_path):
+    task = 'format_version = 1\ndata = "rows.jsonl"\nanswer = "right"\n'
+    task += '[[prompt]]\nname = "plain"\nversion = 1\nmax_tokens = 4\ntemplate = "{{ q }}"'
+    task = write_files(tmp_path, {"t.toml": task}) / "t.toml"
+    rows = [{"q": text, "right": "nothing that it says"} for text in requests(0, 60)]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    hone("eval", "task", task, tiny_models / "smol", "--save-outputs", tmp_path / "said.jsonl")
+    said = [json.loads(line)["output1"] for line in (tmp_path / "said.jsonl").read_text().split("\n")[:-1]]
+    write_rows(
+        tmp_path / "rows.jsonl", [row | {"right": own} for row, own in zip(rows, said, strict=True) if own.strip()]
+    )
+    with serve(tiny_models / "smol", *WATCHING, "--drift-golden", task) as server:
+        send_window(server, requests(0, 100))
+        assert not send_window(server, requests(1, 100))[0]["drifted"]
+        write_rows(tmp_path / "rows.jsonl", rows)
+        assert drifted(send_window(server, requests(2, 100))[0]) == {"golden"}
+
+
+def test_nothing_is_kept_unless_asked_for(serve, tiny_models):
+    with serve(tiny_models / "smol") as server:
+        request = chat(server, "Hello", max_tokens=1).headers["x-request-id"]
+        assert server.json("/v1/drift") == {"enabled": False, "models": []}
+        assert "--drift" in server.send("/v1/feedback", {"request_id": request, "score": 1}).text
+    assert "--drift" in failure("serve", tiny_models / "smol", "--drift-window", 50, code=2)

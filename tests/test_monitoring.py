@@ -39,7 +39,7 @@ def test_prometheus_scrapes_the_server_and_every_query_finds_its_metrics(hone, s
         except urllib.error.URLError:
             return False
 
-    with serve(tiny_models / "smol", *guards) as server:
+    with serve(tiny_models / "smol", *guards, "--drift") as server:
         assert chat(server, "Is tea free?", max_tokens=3).status == 200
         config = shutil.copytree(MONITORING, tmp_path / "monitoring") / "prometheus.yml"
         target = server.url.removeprefix("http://")

@@ -2,11 +2,9 @@
 
 import json
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 import pytest
@@ -14,30 +12,10 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from conftest import HONE, eventually
 from live_server import Server
+from mock_model import http_server
 
 SECRET = "a private question"
 ASK = {"messages": [{"role": "user", "content": SECRET * 3}], "max_tokens": 7, "ignore_eos": True}
-
-
-@contextmanager
-def http_server(answer):
-    """`answer` gets each POST's handler and body."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            answer(self, self.rfile.read(int(self.headers["Content-Length"])))
-
-        def begin(self, status):
-            self.send_response(status)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_metrics_count_what_happened_and_promtool_objects_only_to_vllms_colon(serve, tiny_models):

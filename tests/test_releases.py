@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from conftest import HONE, REAL_MODEL, ROOT, edited_copy, eventually, failure, write_files, write_rows
 
@@ -199,6 +200,41 @@ def test_a_kill_at_any_point_leaves_a_repository_that_serves(hone, serve, tiny_m
             kills, delay = kills + 1, delay * draw.uniform(1.1, 1.5)
     events = [own["action"] for own in hone("release", "list", repository, "chat")["models"][0]["events"]]
     assert kills > 8 and events[0] == "adopted" and "rolled back" in events
+
+
+def test_the_page_breaks_spikes_down_beside_the_releases(serve, mock, browser, repository, release, tiny_models):
+    url, _, name = mock.url.partition("#")
+    judge = {"type": "self_check_input", "engine": "openai", "model": name, "parameters": {"base_url": url}}
+    prompt = {"task": "self_check_input", "content": "{{ user_input }}"}
+    config = {"models": [judge], "prompts": [prompt], "rails": {"input": {"flows": ["self check input"]}}}
+    rails = write_files(repository.parent / "rails", {"config.yml": json.dumps(config)})
+    with serve("--repository", repository, "--rails", rails) as server:
+
+        def ask(count, reply):
+            mock.reply = reply
+            [server.json("/v1/completions", ASK | {"prompt": str(time.time())}) for _ in range(count)]
+            # Into another step of the timeline.
+            time.sleep(2.1)
+
+        ask(15, lambda *_: "No")
+        release("add", tiny_models / "smol")
+        release("promote", "--force")
+        ask(4, lambda *_: time.sleep(0.5) or "No")
+        ask(5, lambda *_: "No")
+        ask(4, lambda *_: "Perhaps")
+        spikes = server.json("/v1/timeline")["spikes"]
+        assert [(own["kind"], own["cause"], own["requests"]) for own in spikes] == [
+            ("latency", "rails", 4),
+            ("errors", "rails", 4),
+        ]
+        assert 0.5 < spikes[0]["seconds"]["rails"] and spikes[0]["usual_seconds"]["decode"] > 0
+        page = browser.new_page()
+        page.goto(server.url)
+        failed, slow = (page.locator("#spikes article").nth(at) for at in [0, 1])
+        expect(failed).to_contain_text("4 of 4 requests failed, mostly in rails")
+        expect(slow).to_contain_text("version 2 promoted at")
+        expect(page.locator("#breakdown line.release")).to_have_count(2)
+        page.close()
 
 
 def test_a_card_has_the_reports_and_the_owners_statement(hone, repository, release, tiny_models, tmp_path):

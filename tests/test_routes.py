@@ -106,7 +106,7 @@ def guarded(hone, serve, tiny_models, tmp_path):
     config = "rails: {input: {flows: [regex check input]}, config: {regex_detection: {input: {words: [b]}}}}"
     write_files(tmp_path, {"rails/config.yml": config, "a.txt": "A text."})
     hone("index", tmp_path / "a.txt", "-o", tmp_path / "kb")
-    with serve(tiny_models / "smol", "--rails", tmp_path / "rails", "--index", tmp_path / "kb") as server:
+    with serve(tiny_models / "smol", "--rails", tmp_path / "rails", "--index", tmp_path / "kb", "--drift") as server:
         yield server
 
 
@@ -120,14 +120,15 @@ def test_requests_and_answers_are_as_the_openapi_document_says(server, guarded):
         "embeddings": {"input": "a"}, "rerank": {"model": "bert_pairs", "query": "a", "documents": ["b"]},
         "classify": {"model": "bert_tokens", "input": "a"}, "detokenize": {"tokens": [5]}, "infer": {"inputs": [text]},
         "generate": {"text_input": "a"}, "generate_stream": {"text_input": "a"}, "index": {}, "load": {}, "unload": {},
-        "moderations": {"input": "a"}, "search": {"query": "a"},
+        "moderations": {"input": "a"}, "search": {"query": "a"}, "feedback": {"request_id": "r", "score": 1},
     }  # fmt: skip
     kept = server.json("/v1/responses", bodies["responses"])["id"]
+    guarded.send("/v1/chat/completions", chat, {"X-Request-Id": "r"})
     for path, operations in document["paths"].items():
         name = "bert_tokens" if path.endswith("load") else "smol"
         for method, operation in operations.items():
             body = bodies.get(path.rsplit("/")[-1], chat) if method == "post" else None
-            asked = guarded if path in ["/v1/moderations", "/v1/search"] else server
+            asked = guarded if path in ["/v1/moderations", "/v1/search", "/v1/feedback", "/v1/timeline"] else server
             answer = asked.send(path.format(name=name, version=1, id=kept), body, method=method.upper())
             assert answer.status == 200, (path, answer.text)
             described = [

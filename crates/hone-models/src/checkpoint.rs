@@ -68,7 +68,7 @@ pub struct Checkpoint {
     pub files: Vec<PathBuf>,
     pub(crate) body: Body,
     /// What would open it again without its adapters: a hub id or an absolute path.
-    pub(crate) location: String,
+    pub location: String,
     pub(crate) attached: Vec<Attached>,
     /// Whether an encoder's graph gives logits for hidden tokens, in place of vectors.
     pub(crate) unmasks: bool,

@@ -11,7 +11,7 @@ use crate::error::ApiError;
 use crate::fields::UnknownFields;
 use crate::guard::Guarding;
 use crate::models::Registry;
-use crate::observe::{Metrics, Traces};
+use crate::observe::{Metrics, Monitor, Timeline, Traces};
 use crate::{Error, GuardLoader, Loaded, Options, Sources};
 
 /// For bodies, where no model's memory plan says less.
@@ -30,6 +30,9 @@ pub(crate) struct App {
     pub models: Arc<Registry>,
     pub metrics: Arc<Metrics>,
     pub traces: Traces,
+    pub timeline: Timeline,
+    /// Only if it was asked for.
+    pub monitor: OnceLock<Monitor>,
     pub unknown_fields: UnknownFields,
     pub responses: ResponseStore,
     /// One for each unfinished request.
@@ -48,6 +51,8 @@ impl App {
             models: Arc::new(Registry::new(sources, Arc::clone(&metrics))?),
             metrics,
             traces: Traces::new(options.traces_endpoint.as_deref())?,
+            timeline: Timeline::default(),
+            monitor: OnceLock::new(),
             unknown_fields: UnknownFields::default(),
             responses: ResponseStore::default(),
             places: Arc::new(Semaphore::new(options.max_queue)),
@@ -59,8 +64,9 @@ impl App {
         })
     }
 
-    pub(crate) async fn load(&self, load_guard: GuardLoader) -> Result<Vec<Loaded>, ApiError> {
-        let guard = self.models.load_guard(load_guard).await?;
+    pub(crate) async fn load(self: &Arc<Self>, load_guard: GuardLoader) -> Result<Vec<Loaded>, ApiError> {
+        let (guard, monitoring) = self.models.load_guard(load_guard).await?;
+        monitoring.into_iter().try_for_each(|own| Monitor::start(own, self)).map_err(ApiError::internal)?;
         self.guard.get_or_init(|| Arc::new(guard));
         self.models.start().await
     }

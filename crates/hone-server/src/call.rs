@@ -54,6 +54,8 @@ pub(crate) struct Record {
     pub queued: Option<Duration>,
     pub first_token: Option<Duration>,
     pub phases: Vec<(&'static str, Range<Instant>)>,
+    pub rail_seconds: f64,
+    pub has_failed_rail: bool,
     prompt: Option<String>,
     place: Option<OwnedSemaphorePermit>,
 }
@@ -151,6 +153,7 @@ impl Drop for Call {
         if head.is_routine && [200, 204, 503].contains(&status) {
             return;
         }
+        self.app.timeline.note(self, &record);
         self.app.traces.send(head, self.started, &record);
         let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
         // What is wrong with a request is often told by quoting it.

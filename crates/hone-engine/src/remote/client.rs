@@ -56,6 +56,11 @@ impl Client {
         let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
         let url = ["/", "/completions", "/chat"].iter().fold(&url[..], |url, end| url.trim_end_matches(end));
         let url = if url.matches('/').count() == 2 { format!("{url}/v1") } else { url.to_owned() };
+        Self::exactly(url, settings)
+    }
+
+    /// For a URL that is no server of OpenAI's API.
+    pub fn exactly(url: String, settings: ClientSettings) -> Self {
         let config = http::config()
             .max_redirects(0)
             .max_idle_connections(MOST_IDLE_CONNECTIONS)

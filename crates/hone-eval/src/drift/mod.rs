@@ -4,6 +4,7 @@ mod meanings;
 mod sample;
 mod shuffling;
 mod signals;
+mod watch;
 
 use hone_engine::{Resources, TextModel};
 use hone_report::{FORMAT_VERSION, FileRecord, Sheet};
@@ -11,8 +12,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::meanings::Meanings;
-use self::sample::{Observation, Sample};
+pub use self::sample::{Observation, Scored};
+use self::sample::{Reservoir, Sample};
 use self::signals::{MIX, OF_INPUTS, SCORE, Signal, UNFAMILIAR};
+pub use self::watch::{Reference, Watch};
 use crate::evaluation::show::{add_provenance, add_verdicts, figure, texts};
 use crate::scores::descending;
 use crate::{Data, Evaluation, Gate, Result, Verdict};
@@ -50,17 +53,11 @@ impl Default for Settings {
     }
 }
 
-#[derive(Serialize)]
-struct Example {
-    place: String,
-    /// Its start, without personal data.
-    text: String,
-    value: f64,
-}
-
 /// Both sides, read and checked before any model is loaded.
 pub struct Samples {
-    sides: [Sample; 2],
+    sides: [Reservoir<Observation>; 2],
+    /// By the name of their signal.
+    scores: Vec<(&'static str, [Vec<Scored>; 2])>,
     settings: Settings,
     record: Evaluation,
 }
@@ -68,7 +65,7 @@ pub struct Samples {
 pub struct Drift {
     signals: Vec<Signal>,
     /// The current rows that moved most, by the signal that is named.
-    examples: (&'static str, Vec<Example>),
+    examples: (&'static str, Vec<Scored>),
     /// Of the reference and of the current file: in all, and in the sample.
     rows: [[usize; 2]; 2],
     record: Evaluation,
@@ -84,26 +81,29 @@ impl Samples {
         record.settings = json!(settings).as_object().cloned().unwrap_or_default();
         let reference = Sample::read(reference, &settings, settings.seed, &mut record)?;
         let current = Sample::read(current, &settings, !settings.seed, &mut record)?;
-        Ok(Self { sides: [reference, current], settings, record })
+        let scores = Vec::from_iter(
+            settings.score_field.as_ref().map(|_| (SCORE, [reference.scores.kept, current.scores.kept])),
+        );
+        Ok(Self { sides: [reference.texts, current.texts], scores, settings, record })
     }
 
     pub fn compare(self, embedder: &TextModel, resources: Resources<'_>) -> Result<Drift> {
-        let Self { sides, settings, mut record } = self;
+        let Self { sides, scores, settings, mut record } = self;
         let rows = sides.each_ref().map(|own| [own.rows, own.kept.len()]);
         let all = Vec::from_iter(sides.into_iter().flat_map(|own| own.kept));
         let is_current = Vec::from_iter((0..all.len()).map(|at| at >= rows[0][1]));
         let meanings = Meanings::of(&sample::embed(&all, embedder, resources)?, all.len(), resources.host);
-        let signals = signals::measure(&all, &is_current, &meanings, &settings);
-        let strongest = signals.iter().filter(|own| own.drifted).max_by(|a, b| a.share.total_cmp(&b.share));
-        let (by, values, sign) = match strongest.map(|own| own.name) {
-            Some(MIX) if !signals[0].drifted => (MIX, meanings.crowding(&is_current), 1.0),
-            Some(SCORE) => (SCORE, Vec::from_iter(all.iter().map(|own| own.score.unwrap_or(f64::INFINITY))), -1.0),
-            _ => (UNFAMILIAR, meanings.strangeness(&is_current), 1.0),
+        let signals = signals::measure(&all, &is_current, &meanings, &scores, &settings);
+        let first = signals.iter().find(|own| own.drifted).map(|own| own.name);
+        let valued =
+            |values: Vec<f64>| Vec::from_iter(all.iter().zip(values).skip(rows[0][1]).map(|own| own.0.scored(own.1)));
+        let (by, current, sign) = match scores.into_iter().find(|own| Some(own.0) == first) {
+            Some((name, [_, now])) => (name, now, -1.0),
+            None if first == Some(MIX) => (MIX, valued(meanings.crowding(&is_current)), 1.0),
+            None => (UNFAMILIAR, valued(meanings.strangeness(&is_current)), 1.0),
         };
-        let order = descending(values.iter().map(|value| sign * value)).into_iter().map(|own| own.0);
-        let example =
-            |(own, value): (&Observation, f64)| Example { place: own.place.clone(), text: own.shown(), value };
-        let examples = order.filter(|&at| is_current[at]).take(EXAMPLES).map(|at| example((&all[at], values[at])));
+        let order = descending(current.iter().map(|own| sign * own.value));
+        let examples = order.iter().take(EXAMPLES).map(|own| current[own.0].clone());
         record.set("embedder", &embedder.name);
         record.method.push(format!(
             "Each signal is a permutation test. Were both sides drawn independently from one source, at most {} of \
@@ -119,7 +119,10 @@ impl Samples {
 impl Drift {
     /// Scores that fall beside inputs that moved need no other explanation.
     fn kind(&self) -> Option<&'static str> {
-        self.signals.iter().find(|own| own.drifted).map(|own| if own.name == SCORE { "concept" } else { "data" })
+        self.signals
+            .iter()
+            .find(|own| own.drifted)
+            .map(|own| if OF_INPUTS.contains(&own.name) { "data" } else { "concept" })
     }
 
     pub fn require(&mut self, gates: &[Gate]) -> Result<()> {
@@ -134,9 +137,13 @@ impl Drift {
     }
 
     pub fn to_json(&self) -> String {
+        format!("{:#}\n", self.to_value())
+    }
+
+    pub fn to_value(&self) -> serde_json::Value {
         let (record, [reference, current]) =
             (&self.record, self.rows.map(|[rows, sampled]| json!({"rows": rows, "sampled": sampled})));
-        let all = json!({
+        json!({
             "format_version": FORMAT_VERSION,
             "command": record.command,
             "title": record.title,
@@ -153,8 +160,7 @@ impl Drift {
             "notes": record.notes,
             "method": record.method,
             "provenance": record.provenance(),
-        });
-        format!("{all:#}\n")
+        })
     }
 
     pub fn sheet(&self) -> Sheet {
@@ -171,7 +177,7 @@ impl Drift {
         };
         sheet.texts(texts(["signal", "drift", "moved, at least", "p", ""]), self.signals.iter().map(row).collect());
         let add_examples = |sheet: &mut Sheet| {
-            let row = |own: &Example| texts([&own.place, &figure(Some(own.value)), &own.text]);
+            let row = |own: &Scored| texts([&own.place, &figure(Some(own.value)), &own.text]);
             sheet.heading("The current rows that moved most");
             sheet.texts(texts(["row", self.examples.0, "text"]), self.examples.1.iter().map(row).collect());
         };

@@ -12,24 +12,70 @@ const KEPT_BYTES: usize = 8 << 10;
 const TEXTS_AT_ONCE: usize = 256;
 const INPUTS: [&str; 6] = ["text", "prompt", "question", "query", "instruction", "input"];
 
-pub(super) struct Observation {
+/// A text, without the personal data that patterns find.
+#[derive(Clone)]
+pub struct Observation {
+    /// A row's line, or a request's id.
     pub place: String,
     /// Its start.
-    text: String,
-    pub characters: usize,
-    pub language: Option<Language>,
-    pub score: Option<f64>,
+    pub text: String,
+    pub(super) characters: usize,
+    pub(super) language: Option<Language>,
+}
+
+/// Higher is better.
+#[derive(Clone, serde::Serialize)]
+pub struct Scored {
+    pub place: String,
+    /// The start of what was asked, without personal data.
+    pub text: String,
+    pub value: f64,
 }
 
 impl Observation {
-    pub(super) fn shown(&self) -> String {
-        pii::preview(&self.text)
+    pub fn of(place: &str, text: &str) -> Self {
+        // Far enough past the cut that data which it would halve is found.
+        let (start, rest) = text.split_at(text.floor_char_boundary(KEPT_BYTES + 1000));
+        let mut text = pii::masked(start, &pii::find_patterns(start));
+        let characters = text.chars().count() + rest.chars().count();
+        text.truncate(text.floor_char_boundary(KEPT_BYTES));
+        Self { place: place.into(), characters, language: Language::of(&text), text }
+    }
+
+    pub(super) fn scored(&self, value: f64) -> Scored {
+        Scored { place: self.place.clone(), text: hone_report::preview(&self.text), value }
     }
 }
 
-pub(super) struct Sample {
-    pub kept: Vec<Observation>,
+/// Each of `rows` has had the same chance to be kept.
+#[derive(Clone)]
+pub(super) struct Reservoir<T> {
+    pub kept: Vec<T>,
     pub rows: usize,
+}
+
+impl<T> Default for Reservoir<T> {
+    fn default() -> Self {
+        Self { kept: Vec::new(), rows: 0 }
+    }
+}
+
+impl<T> Reservoir<T> {
+    pub(super) fn offer(&mut self, most: usize, rng: &mut fastrand::Rng, make: impl FnOnce() -> T) {
+        self.rows += 1;
+        if self.rows <= most {
+            self.kept.push(make());
+        } else if let Some(slot) = self.kept.get_mut(rng.usize(..self.rows)) {
+            *slot = make();
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Sample {
+    pub texts: Reservoir<Observation>,
+    /// Drawn apart, since few rows may have one.
+    pub scores: Reservoir<Scored>,
 }
 
 /// What was asked: of a conversation, the user's last message.
@@ -67,28 +113,20 @@ impl Sample {
             let score = settings.score_field.as_deref().map(|field| score_of(row, field)).transpose()?;
             Ok((input_of(row, settings.text_field.as_deref())?, score.flatten()))
         };
-        let (mut this, mut rng) = (Self { kept: Vec::new(), rows: 0 }, fastrand::Rng::with_seed(seed));
+        let (mut this, mut rngs) = (Self::default(), [seed; 2].map(fastrand::Rng::with_seed));
         data.read(options, record, parse, |origin, (text, score)| {
-            this.rows += 1;
-            let slot = if this.rows <= settings.most_rows { this.rows - 1 } else { rng.usize(..this.rows) };
-            if slot < settings.most_rows {
-                let (characters, language) = (text.chars().count(), Language::of(&text));
-                let text = text[..text.floor_char_boundary(KEPT_BYTES)].to_owned();
-                this.kept.push(Observation { place: origin.place, text, characters, language, score });
-                if slot + 1 < this.kept.len() {
-                    this.kept.swap_remove(slot);
-                }
-            }
+            let observe = || Observation::of(&origin.place, &text);
+            this.texts.offer(settings.most_rows, &mut rngs[0], observe);
+            score
+                .into_iter()
+                .for_each(|own| this.scores.offer(settings.most_rows, &mut rngs[1], || observe().scored(own)));
             Ok(())
         })?;
-        let (path, scored) = (data.path.display(), this.kept.iter().filter(|own| own.score.is_some()).count());
-        if this.rows < FEWEST_ROWS {
-            return Err(Error::Invalid(format!("{path} has {} texts, and drift needs {FEWEST_ROWS}", this.rows)));
-        }
-        match settings.score_field.as_ref().filter(|_| scored < FEWEST_ROWS) {
-            Some(field) => Err(Error::Invalid(format!(
-                "{scored} of the {} rows sampled from {path} have {field:?}, and drift needs {FEWEST_ROWS}",
-                this.kept.len()
+        let scores = settings.score_field.iter().map(|field| (this.scores.rows, format!("rows with {field:?}")));
+        match [(this.texts.rows, "texts".into())].into_iter().chain(scores).find(|own| own.0 < FEWEST_ROWS) {
+            Some((count, what)) => Err(Error::Invalid(format!(
+                "{} has {count} {what}, and drift needs {FEWEST_ROWS}",
+                data.path.display()
             ))),
             None => Ok(this),
         }

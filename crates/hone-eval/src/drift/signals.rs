@@ -6,12 +6,13 @@ use serde::Serialize;
 
 use super::Settings;
 use super::meanings::Meanings;
-use super::sample::Observation;
+use super::sample::{Observation, Scored};
 use super::shuffling::{Excess, test};
 
 pub(super) const UNFAMILIAR: &str = "unfamiliar";
 pub(super) const MIX: &str = "mix";
 pub(super) const SCORE: &str = "score";
+pub(super) const GOLDEN: &str = "golden";
 pub(super) const OF_INPUTS: [&str; 4] = [UNFAMILIAR, MIX, "length", "language"];
 
 #[derive(Serialize)]
@@ -60,9 +61,10 @@ pub(super) fn measure(
     all: &[Observation],
     is_current: &[bool],
     meanings: &Meanings<'_>,
+    scores: &[(&'static str, [Vec<Scored>; 2])],
     settings: &Settings,
 ) -> Vec<Signal> {
-    let level = settings.false_alarm_rate / (OF_INPUTS.len() + usize::from(settings.score_field.is_some())) as f64;
+    let level = settings.false_alarm_rate / (OF_INPUTS.len() + scores.len()) as f64;
     let signal = |name, is_current: &[bool], summary, excess: &dyn Fn(&[bool]) -> Excess| {
         let (Excess { least_share: share, .. }, p_value) = test(is_current, level, settings.seed, excess);
         Signal { name, drifted: p_value <= level && share >= settings.least_share, p_value, share, summary }
@@ -85,10 +87,10 @@ pub(super) fn measure(
             languages.iter().map(|own| higher(&own.1, dealt)).fold(Excess::default(), Excess::or)
         }),
     ];
-    if settings.score_field.is_some() {
-        let (scores, sides): (Vec<_>, Vec<_>) =
-            all.iter().zip(is_current).filter_map(|(own, side)| Some((own.score?, *side))).unzip();
-        signals.push(signal(SCORE, &sides, change("mean score", &scores, &sides), &|dealt| lower(&scores, dealt)));
+    for (name, [before, now]) in scores {
+        let values = Vec::from_iter(before.iter().chain(now).map(|own| own.value));
+        let sides = Vec::from_iter((0..values.len()).map(|at| at >= before.len()));
+        signals.push(signal(name, &sides, change("mean score", &values, &sides), &|dealt| lower(&values, dealt)));
     }
     signals
 }

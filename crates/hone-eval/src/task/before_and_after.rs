@@ -2,6 +2,8 @@
 
 use super::{Exam, Task};
 use crate::comparison::{Comparison, Side};
+use crate::drift::Scored;
+use crate::scores::Outcome;
 use crate::{Bench, Data, Error, Gate, Result, Subject, Verdict};
 
 /// What the task's first prompt gave.
@@ -32,6 +34,17 @@ impl Task {
             gates.iter().try_for_each(|gate| gate.check_among(&names))?;
         }
         Ok(())
+    }
+
+    /// Each question under the first prompt, with 1 if it was answered rightly and 0 if not.
+    pub fn marks(&self, subject: &Subject<'_>, bench: Bench<'_>) -> Result<Vec<Scored>> {
+        let (evaluation, outputs) = self.exam(0)?.sit(std::slice::from_ref(subject), bench)?;
+        let mark = |(outcome, output): (&Outcome, serde_json::Value)| Scored {
+            place: outcome.origin.place.clone(),
+            text: hone_curate::pii::preview(output["prompt"].as_str().unwrap_or_default()),
+            value: outcome.values[super::IS_RIGHT],
+        };
+        Ok(evaluation.runs[0].outcomes.iter().zip(outputs).map(mark).collect())
     }
 
     /// Under each prompt, the second subject must reach the task's pass marks and meet `gates`. With neither, it must

@@ -120,7 +120,9 @@ impl Card {
                 // Indented, it is shown as it is.
                 Ok(own) => {
                     let figures = Report { method: Vec::new(), notes: Vec::new(), ..own }.to_text();
-                    self.0.extend(figures.lines().skip(2).map(|line| format!("    {}\n", line.replace('\r', " "))));
+                    self.0.extend(
+                        figures.trim_end().lines().skip(2).map(|line| format!("    {}\n", line.replace('\r', " "))),
+                    );
                     self.0.push('\n');
                 }
                 Err(_) => items(&report["runs"]).for_each(|run| self.run(run)),

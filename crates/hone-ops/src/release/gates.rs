@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hone_engine::Engine;
+use hone_eval::drift::Scored;
 use hone_eval::task::Task;
 use hone_eval::{Bench, Data, Gate, Subject, Verdict, corpus};
 use hone_io::{IoContext, Progress, WorkFolder};
@@ -24,6 +25,9 @@ pub struct Gates {
     pub max_loss_rise: Option<f64>,
 }
 
+/// A version's number, its model, and the engine that serves it, if one does.
+pub type Judged<'a> = (u64, &'a Path, Option<Arc<Engine>>);
+
 #[derive(Clone, Copy)]
 pub struct Judging<'a> {
     pub device: &'a Arc<dyn hone_graph::Device>,
@@ -36,7 +40,7 @@ impl Gates {
     }
 
     /// With paths that hold from any folder, once all that they name can be read.
-    pub(super) fn checked(self) -> Result<Self> {
+    pub fn checked(self) -> Result<Self> {
         let absolute = |path: PathBuf| path.canonicalize().doing("open", &path);
         let this =
             Self { task: self.task.map(absolute).transpose()?, text: self.text.map(absolute).transpose()?, ..self };
@@ -53,29 +57,41 @@ impl Gates {
         Ok(Some((task, gates)))
     }
 
-    /// `versions` are the live one and the candidate: each one's number, its model, and the engine that serves it.
-    pub fn judge(
-        &self,
-        versions: [(u64, &Path, Option<Arc<Engine>>); 2],
-        judging: Judging<'_>,
-    ) -> Result<Vec<Verdict>> {
-        let Judging { device, progress } = judging;
-        let [live, candidate] = versions.map(|(number, path, engine)| {
-            let mut subject = Subject::local(move || Checkpoint::open(path, &Hub::from_env(), progress))?;
-            subject.name = format!("version {number}");
-            Ok::<_, Error>(engine.into_iter().fold(subject, Subject::running_on))
-        });
-        let (subjects, scratch) = ([live?, candidate?], tempfile::tempdir().doing("write in", &std::env::temp_dir())?);
-        let work = WorkFolder::open(&scratch.path().join("gates"), "")?;
-        let engine = hone_engine::EngineOptions::default().chunked(None, &**device);
-        let (bench, mut verdicts) = (Bench { device, engine, concurrency: None, work: &work, progress }, Vec::new());
-        if let Some(path) = self.text.clone() {
-            let most_rise = self.max_loss_rise.unwrap_or(USUAL_LOSS_RISE);
-            verdicts.push(corpus::gate(&Data { path, ..Data::default() }, &subjects, most_rise, bench)?);
-        }
-        if let Some((task, gates)) = self.task()? {
-            verdicts.extend(task.gate(&subjects, bench, &gates, 0)?.verdicts);
-        }
-        Ok(verdicts)
+    /// `versions` are the live one and the candidate.
+    pub fn judge(&self, [live, candidate]: [Judged<'_>; 2], judging: Judging<'_>) -> Result<Vec<Verdict>> {
+        let subjects = [judging.subject(live)?, judging.subject(candidate)?];
+        judging.with_bench(|bench| {
+            let mut verdicts = Vec::new();
+            if let Some(path) = self.text.clone() {
+                let most_rise = self.max_loss_rise.unwrap_or(USUAL_LOSS_RISE);
+                verdicts.push(corpus::gate(&Data { path, ..Data::default() }, &subjects, most_rise, bench)?);
+            }
+            if let Some((task, gates)) = self.task()? {
+                verdicts.extend(task.gate(&subjects, bench, &gates, 0)?.verdicts);
+            }
+            Ok(verdicts)
+        })
+    }
+
+    /// How one version does on each question of the task, which is read anew.
+    pub fn marks(&self, version: Judged<'_>, judging: Judging<'_>) -> Result<Vec<Scored>> {
+        let Some((task, _)) = self.task()? else { return Ok(Vec::new()) };
+        judging.with_bench(|bench| Ok(task.marks(&judging.subject(version)?, bench)?))
+    }
+}
+
+impl<'a> Judging<'a> {
+    fn subject(self, (number, path, engine): Judged<'a>) -> Result<Subject<'a>> {
+        let mut subject = Subject::local(move || Checkpoint::open(path, &Hub::from_env(), self.progress))?;
+        subject.name = format!("version {number}");
+        Ok(engine.into_iter().fold(subject, Subject::running_on))
+    }
+
+    fn with_bench<T>(self, work: impl FnOnce(Bench<'_>) -> Result<T>) -> Result<T> {
+        let (Self { device, progress }, scratch) =
+            (self, tempfile::tempdir().doing("write in", &std::env::temp_dir())?);
+        let (folder, engine) =
+            (scratch.path().join("gates"), hone_engine::EngineOptions::default().chunked(None, &**device));
+        work(Bench { device, engine, concurrency: None, work: &WorkFolder::open(&folder, "")?, progress })
     }
 }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::card::Statement;
-pub use self::gates::{Gates, Judging};
+pub use self::gates::{Gates, Judged, Judging};
 pub use self::promotion::Promotion;
 pub use self::trial::{Harm, Observed, Trial};
 pub use self::version::{Addition, CARD_FILE, Version};

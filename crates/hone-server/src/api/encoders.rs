@@ -87,10 +87,16 @@ impl Tokenizing {
     }
 }
 
+/// A request counts once, however many texts it has.
+fn note_first(call: &Call, model: &Served, texts: &Value) {
+    call.note_input(&model.name, texts.get(0).unwrap_or(texts).as_str().unwrap_or_default());
+}
+
 pub(crate) async fn embeddings(call: Caller, body: Body) -> Result<Json<Value>> {
     let read = call.with_fields(body, "input", |call, fields| {
         let model = fields.model(call, |model| model.reader(&[Task::Embed]).is_some())?;
         let reader = model.reader(&[Task::Embed]).ok_or_else(|| model.cannot("embed"))?;
+        note_first(call, &model, fields.get("input"));
         fields.refuse(&[
             ("embed_dtype", &["\"float32\""]),
             ("endianness", &["\"native\"", "\"little\""]),
@@ -142,6 +148,7 @@ pub(crate) async fn rerank(call: Caller, body: Body) -> Result<Json<Value>> {
     let read = call.with_fields(body, "documents", |call, fields| {
         let model = fields.model(call, |model| reranker(model).is_some())?;
         let reader = reranker(&model).or(model.reader(&[Task::Embed])).ok_or_else(|| model.cannot("rerank"))?;
+        note_first(call, &model, fields.get("query"));
         let (query, documents): (String, Vec<Value>) =
             (fields.require("query", "a string")?, fields.require("documents", "a list")?);
         let documents =
@@ -186,6 +193,7 @@ pub(crate) async fn classify(call: Caller, body: Body) -> Result<Json<Value>> {
     let read = call.with_fields(body, "input", |call, fields| {
         let model = fields.model(call, |model| model.reader(&CLASSIFIERS).is_some())?;
         let reader = model.reader(&CLASSIFIERS).ok_or_else(|| model.cannot("classify"))?;
+        note_first(call, &model, fields.get("input"));
         let (tokenizing, inputs) = (Tokenizing::new(fields, reader, "input")?, fields.texts("input")?);
         Reader::check_count(inputs.len(), "input")?;
         let texts = inputs.iter().map(|text| tokenizing.text(text, None)).collect::<Result<_>>()?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{Replies, Route};
@@ -21,6 +22,15 @@ impl Pending {
 }
 
 impl Fields {
+    /// The user's last message, or the first prompt.
+    fn asked(&self) -> String {
+        let last = self.get("messages").as_array().and_then(|all| all.iter().rfind(|own| own["role"] == "user"));
+        match last.map_or(self.get("prompt"), |own| &own["content"]) {
+            Value::Array(parts) if last.is_some() => parts.iter().filter_map(|own| own["text"].as_str()).collect(),
+            value => value.get(0).unwrap_or(value).as_str().unwrap_or_default().into(),
+        }
+    }
+
     pub(crate) fn submit(
         &mut self,
         route: Route,
@@ -29,9 +39,10 @@ impl Fields {
         call: &Arc<Call>,
     ) -> Result<Pending> {
         let ((start, started), guard) = (oneshot::channel(), call.app.guard()?);
-        if guard.grounder.is_none() && self.take::<serde_json::Value>("retrieval", "")?.is_some() {
+        if guard.grounder.is_none() && self.take::<Value>("retrieval", "")?.is_some() {
             return Err(ApiError::invalid("retrieval", "retrieval needs a server that was started with --index"));
         }
+        call.note_input(&model.name, &self.asked());
         match &model.backend {
             Backend::Generator(..) if guard.is_idle() => {
                 drop(start.send(Ok(self.submit_unguarded(route, model, call)?)))

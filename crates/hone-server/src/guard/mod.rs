@@ -38,6 +38,8 @@ pub struct Guard {
     pub audit_log: Option<AuditLog>,
     /// A model behind a URL, with any names to serve it by in place of its own.
     pub upstream: Option<(Remote, Vec<String>)>,
+    /// With it, traffic is sampled and checked for drift.
+    pub monitoring: Option<crate::Monitoring>,
 }
 
 pub(crate) struct Guarding {
@@ -99,6 +101,9 @@ impl Guarding {
                 Ok(())
             }
         };
+        let mut record = call.record();
+        record.rail_seconds += milliseconds / 1e3;
+        record.has_failed_rail |= written.is_err() || *action == Action::Fail;
         self.meters.count(decision, if written.is_ok() { *action } else { Action::Fail });
         written
             .inspect_err(|error| {

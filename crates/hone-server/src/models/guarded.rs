@@ -8,17 +8,18 @@ use hone_ops::{Config, Signature};
 use super::{Backend, Registry, Served, Slot};
 use crate::error::{ApiError, Result};
 use crate::guard::Guarding;
-use crate::{GuardLoader, kserve, lock};
+use crate::{GuardLoader, Monitoring, kserve, lock};
 
 impl Registry {
     /// Before any model, whose cache then gets what memory is left.
-    pub(crate) async fn load_guard(self: &Arc<Self>, load: GuardLoader) -> Result<Guarding> {
+    pub(crate) async fn load_guard(self: &Arc<Self>, load: GuardLoader) -> Result<(Guarding, Option<Monitoring>)> {
         self.change(|this| {
             let resident = || hone_engine::memory_of(&*this.sources.device).resident;
             let (before, mut guard) = (resident(), load().map_err(ApiError::bad_request)?);
             this.guard_memory.get_or_init(|| this.memory.take(resident().saturating_sub(before)));
             guard.upstream.take().into_iter().try_for_each(|(remote, names)| this.front(remote, names))?;
-            Ok(Guarding::new(guard, &this.metrics))
+            let monitoring = guard.monitoring.take();
+            Ok((Guarding::new(guard, &this.metrics), monitoring))
         })
         .await
     }
@@ -31,6 +32,7 @@ impl Registry {
             version: 1,
             created: crate::unix_time(),
             origin: None,
+            location: None,
             config: Config::default().completed(&name, hone_ops::Backend::Hone, &signature),
             signature,
             backend,

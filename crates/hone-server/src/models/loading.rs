@@ -227,6 +227,7 @@ impl Registry {
         Served {
             name: name.to_owned(),
             origin: base.origin.clone(),
+            location: base.location.clone(),
             config: ModelConfig { name: name.to_owned(), ..base.config.clone() },
             signature: base.signature.clone(),
             backend: Backend::Generator(Arc::clone(engine), number),
@@ -262,6 +263,7 @@ impl Registry {
     ) -> Result<Served, Failure> {
         let (statistics, config) = (Arc::<Statistics>::default(), &entry.config);
         let origin = language.as_ref().map(|(model, _)| (model.architecture, model.revision.clone()));
+        let location = language.as_ref().map(|(model, _)| model.location.clone().into());
         let (backend, reservation) = match language {
             Some((checkpoint, settings)) if checkpoint.task == Task::Generate => {
                 let keys = ["dynamic_batching", "sequence_batching", "instance_group"];
@@ -297,6 +299,7 @@ impl Registry {
             version,
             created: crate::unix_time(),
             origin,
+            location,
             config: config.completed(name, entry.backend, &signature),
             signature,
             backend,

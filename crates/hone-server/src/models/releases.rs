@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use hone_ops::Repository;
-use hone_ops::release::{Canary, Harm, Judging, Releases};
+use hone_ops::release::{Canary, Event, Harm, Judging, Releases};
 
 use super::canary::Candidate;
 use super::sources::Failure;
@@ -112,22 +112,23 @@ impl Registry {
         Ok(())
     }
 
+    pub(crate) fn judging(&self) -> Judging<'_> {
+        Judging { device: &self.sources.device, progress: &hone_io::Quiet }
+    }
+
+    /// What has happened to a model's versions, if it has releases.
+    pub(crate) fn events(&self, name: &str) -> Vec<Event> {
+        let releases = self.repository.as_ref().and_then(|own| own.releases(name).ok().flatten());
+        releases.map(|own| own.events).unwrap_or_default()
+    }
+
     /// The gates, on the very engines that serve. Gives what did not pass.
     fn judge(&self, candidate: &Candidate) -> Result<Vec<String>, Failure> {
         let (name, repository) = (&candidate.model.name, self.repository.as_ref().ok_or("there is no repository")?);
         let gates = repository.require_releases(name)?.gates;
         let (Ok(live), false) = (self.find(name, ""), gates.is_empty()) else { return Ok(Vec::new()) };
-        let [live, canary] = [&live, &candidate.model].map(|model| match &model.backend {
-            Backend::Generator(engine, _) => {
-                let path = repository.read_version(name, model.version)?.versions.swap_remove(0).1;
-                Ok::<_, Failure>((model.version, path, Arc::clone(engine)))
-            }
-            _ => Err("its gates are for models that generate".into()),
-        });
-        let sides = [live?, canary?];
-        let sides =
-            sides.each_ref().map(|(version, path, engine)| (*version, path.as_path(), Some(Arc::clone(engine))));
-        let verdicts = gates.judge(sides, Judging { device: &self.sources.device, progress: &hone_io::Quiet })?;
+        let sides = live.judged().zip(candidate.model.judged()).ok_or("its gates are for models that generate")?;
+        let verdicts = gates.judge(sides.into(), self.judging())?;
         let unmet = Vec::from_iter(verdicts.iter().filter(|own| !own.passed).map(ToString::to_string));
         tracing::info!(
             model = name,

@@ -1,5 +1,6 @@
 //! One version of a model, in memory.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,6 +8,7 @@ use hone_engine::Engine;
 use hone_engine::remote::Remote;
 use hone_models::{Codec, Task};
 use hone_ops::proto::ModelConfig;
+use hone_ops::release::Judged;
 use hone_ops::{Ensemble, Member, Signature, Statistics, TensorModel, Timing};
 
 use super::memory::Reservation;
@@ -31,6 +33,8 @@ pub(crate) struct Served {
     pub created: u64,
     /// A language model's architecture, and its commit on the hub.
     pub origin: Option<(&'static str, Option<String>)>,
+    /// What would open a language model again.
+    pub location: Option<PathBuf>,
     pub config: ModelConfig,
     pub signature: Signature,
     pub backend: Backend,
@@ -104,6 +108,12 @@ impl Served {
             Backend::Generator(engine, _) => Ok(engine),
             _ => Err(self.cannot("generate text")),
         }
+    }
+
+    /// For an evaluation on the engine that serves it. An adapter has none of its own.
+    pub(crate) fn judged(&self) -> Option<Judged<'_>> {
+        let Backend::Generator(engine, 0) = &self.backend else { return None };
+        Some((self.version, self.location.as_deref()?, Some(Arc::clone(engine))))
     }
 
     pub(crate) fn adapter(&self) -> usize {

@@ -55,6 +55,18 @@ pub(crate) async fn scrape(call: Caller) -> Result<Response> {
     }
     let versions = gauge("hone_model_version", "The version that takes a name's requests.", &[MODEL]);
     app.models.latest().iter().for_each(|model| versions.with_label_values(&[&model.name]).set(model.version as f64));
+    let drifted = gauge("hone_drift", "1 while a model's last window has this kind of drift.", &[MODEL, "kind"]);
+    let moved =
+        gauge("hone_drift_share", "The least share of that window that a signal has moved.", &[MODEL, "signal"]);
+    for (model, report) in app.monitor.get().iter().flat_map(|monitor| monitor.reports()) {
+        ["data", "concept"]
+            .iter()
+            .for_each(|kind| drifted.with_label_values(&[&model[..], kind]).set((report["kind"] == *kind).into()));
+        for signal in report["signals"].as_array().into_iter().flatten() {
+            let labels = [&model[..], signal["name"].as_str().unwrap_or_default()];
+            moved.with_label_values(&labels).set(signal["share"].as_f64().unwrap_or_default());
+        }
+    }
     let preemptions = CounterVec::new(Opts::new("vllm:num_preemptions_total", "Requests sent back to wait."), &[MODEL]);
     let preemptions = registered(&now, preemptions);
     let labels = [MODEL, "block_size", "num_gpu_blocks", "enable_prefix_caching"];

@@ -65,16 +65,19 @@ export function setKey(key) {
   }
 }
 
+/** @param {string} route @returns {Promise<any>} */
+export async function fetchJson(route) {
+  return (await request(route, AbortSignal.timeout(POLL_TIMEOUT_MS))).json();
+}
+
 /** @returns {Promise<Model[]>} */
 export async function fetchModels() {
-  const response = await request("v1/models", AbortSignal.timeout(POLL_TIMEOUT_MS));
-  return (await response.json()).data;
+  return (await fetchJson("v1/models")).data;
 }
 
 /** @returns {Promise<Stats>} */
-export async function fetchStats() {
-  const response = await request("v1/stats", AbortSignal.timeout(POLL_TIMEOUT_MS));
-  return response.json();
+export function fetchStats() {
+  return fetchJson("v1/stats");
 }
 
 /**

@@ -3,6 +3,7 @@
 import { ApiError, fetchModels, fetchStats, hasKey, setKey } from "./api.js";
 import { drawCharts, recordStats, setUpCharts } from "./charts.js";
 import { ask, clearChat, setUpChat, stopReplies } from "./chat.js";
+import { refreshHealth } from "./health.js";
 import { readSettings, setUpSettings, setUpTheme } from "./settings.js";
 
 /** @typedef {import("./api.js").Model} Model */
@@ -56,6 +57,7 @@ async function refresh() {
   const names = stats.models.map((model) => model.name);
   if (offer(chartedModel, names, firstModel.value)) await refreshModels();
   recordStats(stats);
+  await refreshHealth(chartedModel.value);
 }
 
 /** @returns {Promise<void>} */

@@ -106,7 +106,7 @@ function drawChart(selector, lines, unit, emptyText) {
 }
 
 /** @param {number} value @returns {number} a round number that is no smaller, and whose half is round too */
-function roundUp(value) {
+export function roundUp(value) {
   const magnitude = 10 ** Math.floor(Math.log10(value));
   return magnitude * ([1, 2, 3, 4, 6, 8].find((step) => step * magnitude >= value) ?? 10);
 }
@@ -143,7 +143,7 @@ function plot(points, index, { x, y }) {
 }
 
 /** @param {string} tag @param {object} attributes @param {string} [text] @returns {SVGElement} */
-function shape(tag, attributes, text = "") {
+export function shape(tag, attributes, text = "") {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.textContent = text;

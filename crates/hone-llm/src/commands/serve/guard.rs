@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hone_rails::{Address, AuditLog, Folder, Loading, Rails};
 use hone_server::{Guard, GuardLoader, Options};
 
+use super::drift::DriftArgs;
 use crate::Result;
 use crate::computing::Computer;
 use crate::options::Usage;
@@ -39,6 +40,8 @@ pub struct GuardArgs {
     upstream_key: Option<String>,
     #[command(flatten)]
     grounding: GroundingArgs,
+    #[command(flatten)]
+    drift: DriftArgs,
 }
 
 /// What has been read and checked, with no model loaded.
@@ -93,9 +96,13 @@ impl Plan {
         self.upstream.is_some()
     }
 
-    /// Whether it has rails or an index.
+    pub fn has_golden_set(&self) -> bool {
+        self.args.drift.drift_golden.is_some()
+    }
+
+    /// Whether it may run models of its own.
     pub fn is_active(&self) -> bool {
-        self.folder.is_some() || self.args.index.is_some()
+        self.folder.is_some() || self.args.index.is_some() || self.args.drift.drift
     }
 
     /// `names` are for a model behind a URL.
@@ -127,6 +134,7 @@ impl Plan {
         }
         guard.grounder = self.args.index.map(|index| self.args.grounding.open(&index, loading)).transpose()?;
         guard.grounder.iter().for_each(|own| say(format_args!("Answers come from {}", own.searcher.store().name())));
+        guard.monitoring = self.args.drift.load(loading)?;
         Ok(guard)
     }
 }

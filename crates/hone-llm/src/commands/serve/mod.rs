@@ -1,4 +1,5 @@
 mod access;
+mod drift;
 mod guard;
 
 use std::path::{Path, PathBuf};
@@ -117,7 +118,11 @@ impl ModelArgs {
 
 pub fn run(Args { served: mut args, access, guard }: Args) -> Result {
     let (plan, options) = (guard.plan(&mut args.models, args.repository.is_some())?, access.into());
-    let own = [("--chat-template", args.chat_template.is_some()), ("--prefill-chunk", args.prefill_chunk.is_some())];
+    let own = [
+        ("--chat-template", args.chat_template.is_some()),
+        ("--prefill-chunk", args.prefill_chunk.is_some()),
+        ("--drift-golden", plan.has_golden_set()),
+    ];
     let for_any = [("--adapter", !args.adapter.is_empty()), ("--task", args.task != Task::Auto)];
     let for_running = first_given(own).or(first_given(for_any)).or(args.engine.option_for_running());
     let for_running = for_running.or(args.device.given().filter(|_| !plan.is_active()));

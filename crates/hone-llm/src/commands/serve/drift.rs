@@ -1,0 +1,75 @@
+//! The options about sampling traffic and watching it for drift.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hone_engine::TextModel;
+use hone_eval::Data;
+use hone_eval::drift::{FEWEST_ROWS, MOST_ROWS, Reference};
+use hone_models::{Checkpoint, Hub};
+use hone_ops::release::Gates;
+use hone_rails::Loading;
+use hone_server::Monitoring;
+
+use crate::Result;
+use crate::options::within;
+use crate::results::check_output;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Drift")]
+pub struct DriftArgs {
+    /// Keep a bounded sample of requests, with personal data masked, take feedback, and watch both for drift
+    #[arg(long)]
+    pub drift: bool,
+    /// Texts like those that are expected [default: each model's first window]
+    #[arg(long, value_name = "FILE", requires = "drift")]
+    drift_reference: Option<PathBuf>,
+    /// The requests that a window keeps, and needs before it closes
+    #[arg(long, value_name = "N", requires = "drift", default_value_t = 200, value_parser = within(FEWEST_ROWS as u64..=MOST_ROWS as u64))]
+    drift_window: usize,
+    /// The least time that a window stays open
+    #[arg(long, value_name = "TIME", requires = "drift", default_value = "5m", value_parser = hone_io::parse_duration)]
+    drift_every: Duration,
+    /// A task to run as each window closes, whose scores must not fall
+    #[arg(long, value_name = "TASK.toml", requires = "drift")]
+    pub drift_golden: Option<PathBuf>,
+    /// POST the report here when drift begins, changes its kind or ends
+    #[arg(long, value_name = "URL", requires = "drift", value_parser = web_address)]
+    drift_webhook: Option<String>,
+    /// Keep each model's last window in this JSONL file
+    #[arg(long, value_name = "FILE", requires = "drift")]
+    drift_sample: Option<PathBuf>,
+    /// The model that tells what texts mean
+    #[arg(long, value_name = "MODEL", requires = "drift", default_value = hone_rag::DEFAULT_EMBEDDER)]
+    drift_embedder: PathBuf,
+}
+
+fn web_address(text: &str) -> Result<String, &'static str> {
+    hone_engine::remote::Remote::is_url(text).then(|| text.into()).ok_or("it must start with http:// or https://")
+}
+
+impl DriftArgs {
+    pub fn load(self, loading: Loading<'_>) -> Result<Option<Monitoring>> {
+        if !self.drift {
+            return Ok(None);
+        }
+        let inputs: Vec<&Path> = self.drift_reference.iter().chain(&self.drift_golden).map(PathBuf::as_path).collect();
+        self.drift_sample.iter().try_for_each(|path| check_output(path, &inputs))?;
+        let reference =
+            self.drift_reference.map(|path| Reference::read(&Data { path, ..Data::default() })).transpose()?;
+        let golden = Gates { task: self.drift_golden, ..Gates::default() }.checked()?;
+        let embedder =
+            Checkpoint::open(&self.drift_embedder, &Hub::from_env(), loading.progress)?.into_embedder(None)?;
+        Ok(Some(Monitoring {
+            embedder: TextModel::load(embedder, loading.device)?,
+            host: Arc::clone(loading.host),
+            reference,
+            window: self.drift_window,
+            interval: self.drift_every,
+            golden,
+            webhook: self.drift_webhook,
+            sample_file: self.drift_sample,
+        }))
+    }
+}
