@@ -12,6 +12,7 @@ tests:
       - {series: 'hone_requests_total{job="hone", instance="a", route="/v1/health/ready", status="503"}', values: 0+50x40}
       - {series: 'vllm:request_success_total{job="hone", instance="a", model_name="m", finished_reason="abort"}', values: 0+100x40}
       - {series: 'vllm:request_success_total{job="hone", instance="a", model_name="m", finished_reason="error"}', values: 0+1x40}
+      - {series: 'vllm:request_success_total{job="hone", model_name="m@shadow", finished_reason="error"}', values: 0+9x40}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="hone", instance="a", model_name="m", le="5"}', values: 0+96x40}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="hone", instance="a", model_name="m", le="10"}', values: 0+100x40}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="hone", instance="a", model_name="m", le="+Inf"}', values: 0+100x40}

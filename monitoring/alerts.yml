@@ -27,8 +27,10 @@ groups:
       # A stream that breaks has already had its 200.
       - alert: HoneRepliesBreaking
         expr: >
-          sum without (finished_reason) (rate(vllm:request_success_total{job="hone", finished_reason="error"}[5m]))
-          / sum without (finished_reason) (rate(vllm:request_success_total{job="hone"}[5m])) > 0.02
+          sum without (finished_reason) (rate(
+            vllm:request_success_total{job="hone", model_name!~".+@shadow", finished_reason="error"}[5m]))
+          / sum without (finished_reason) (rate(
+            vllm:request_success_total{job="hone", model_name!~".+@shadow"}[5m])) > 0.02
         for: 5m
         labels: {severity: page}
         annotations:
@@ -44,14 +46,18 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests get 429"
 
       - alert: HoneSlowFirstToken
-        expr: histogram_quantile(0.95, rate(vllm:time_to_first_token_seconds_bucket{job="hone"}[5m])) > 5
+        expr: >
+          histogram_quantile(0.95, rate(
+            vllm:time_to_first_token_seconds_bucket{job="hone", model_name!~".+@shadow"}[5m])) > 5
         for: 10m
         labels: {severity: page}
         annotations:
           summary: "A twentieth of the requests to {{ $labels.model_name }} wait over 5 s for a first token"
 
       - alert: HoneSlowTokens
-        expr: histogram_quantile(0.95, rate(vllm:request_time_per_output_token_seconds_bucket{job="hone"}[5m])) > 0.25
+        expr: >
+          histogram_quantile(0.95, rate(
+            vllm:request_time_per_output_token_seconds_bucket{job="hone", model_name!~".+@shadow"}[5m])) > 0.25
         for: 10m
         labels: {severity: page}
         annotations:
@@ -75,7 +81,7 @@ groups:
           summary: Searches of the index fail
 
       - alert: HoneCacheFull
-        expr: rate(vllm:num_preemptions_total{job="hone"}[5m]) > 0
+        expr: rate(vllm:num_preemptions_total{job="hone", model_name!~".+@shadow"}[5m]) > 0
         for: 30m
         labels: {severity: ticket}
         annotations:

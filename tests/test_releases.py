@@ -116,6 +116,39 @@ def test_a_damaged_model_is_stopped_at_the_gate_and_withdrawn_if_forced(serve, r
     assert set(statuses) == {200}
 
 
+def test_a_version_that_cannot_serve_never_becomes_live(hone, repository, release, tiny_models):
+    broken = {"chat_template": "{{ raise_exception('broken') }}"}
+    release("add", edited_copy(tiny_models, "broken", "tokenizer_config.json", lambda own: own.update(broken)))
+    assert "broken" in failure("release", "promote", repository, "chat", "--force", code=3)
+    release("add", tiny_models / "bert")
+    for option in [["--text", TEXT], ["--force", "--shadow"]]:
+        assert "version 3 does not" in failure("release", "promote", repository, "chat", *option, code=2)
+    hone("release", "add", repository, "empty", write_files(repository.parent, {"e.onnx": ""}) / "e.onnx")
+    assert "no graph" in failure("release", "promote", repository, "empty", code=3)
+    assert [own["live"] for own in hone("release", "list", repository)["models"]] == [1, None]
+
+
+def test_kept_gates_outlast_a_refusal_and_gates_of_another_kind(repository, release, tiny_models, damaged):
+    task = 'format_version = 1\ndata = "q.csv"\nanswer = "a"\n[[prompt]]\nname = "p"\nversion = 1\n'
+    files = {
+        "t.toml": task + 'max_tokens = 2\ntemplate = "{{ q }}"',
+        "q.csv": "q,a\nthe cat,ran",
+        "a.txt": "the cat ran on",
+    }
+    folder = write_files(repository.parent, files)
+    release("add", tiny_models / "smol")
+    release("promote", "--text", folder / "a.txt")
+    kept = state(release)["gates"]
+    release("add", damaged)
+    assert "bits per byte" in failure("release", "promote", repository, "chat", "--task", folder / "t.toml", code=3)
+    assert state(release)["gates"] == kept
+    (folder / "a.txt").unlink()
+    assert "--drop-gates" in failure("release", "promote", repository, "chat")
+    release("promote", "--force")
+    release("promote", 2, "--drop-gates", "--task", folder / "t.toml")
+    assert state(release)["gates"]["text"] is None
+
+
 def test_a_task_scores_alike_at_the_gate_and_on_the_server(hone, serve, repository, release, tiny_models, damaged):
     draw, words = random.Random(1), ["the", "and", "in", "on", "cat", "ran", "is"]
     rows = [{"q": " ".join(draw.choices(words, k=6)), "options": draw.sample(words, 2), "right": 0} for _ in range(60)]
@@ -199,7 +232,7 @@ def test_a_kill_at_any_point_leaves_a_repository_that_serves(hone, serve, tiny_m
                 break
             kills, delay = kills + 1, delay * draw.uniform(1.1, 1.5)
     events = [own["action"] for own in hone("release", "list", repository, "chat")["models"][0]["events"]]
-    assert kills > 8 and events[0] == "adopted" and "rolled back" in events
+    assert kills > 8 and events[0] == "adopted" and "restored" in events
 
 
 def test_the_page_breaks_spikes_down_beside_the_releases(serve, mock, browser, repository, release, tiny_models):

@@ -66,6 +66,9 @@ impl Onnx {
             ids.iter().map(|&id| port(id, &model, declared)).collect::<Result<Vec<_>>>()
         };
         let (inputs, outputs) = (ports(model.input_ids(), &inputs)?, ports(model.output_ids(), &outputs)?);
+        if outputs.is_empty() {
+            return Err(unreadable("it has no graph with an output"));
+        }
         Ok(Self { model, pool: Arc::new(ThreadPool::with_num_threads(threads)), inputs, outputs })
     }
 

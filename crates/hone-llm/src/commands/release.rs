@@ -48,7 +48,7 @@ pub enum Command {
     Rollback {
         #[command(flatten)]
         place: Place,
-        /// One that has been live [default: the last]
+        /// One that was live before the present one [default: the last]
         version: Option<u64>,
     },
 }
@@ -82,6 +82,9 @@ pub struct PromoteArgs {
     /// The share by which its bits per byte on that text may rise [default: 0.05]
     #[arg(long, value_name = "SHARE", requires = "text", value_parser = between(0.0..=100.0))]
     max_loss_rise: Option<f64>,
+    /// Forget the gates of earlier promotions
+    #[arg(long)]
+    drop_gates: bool,
     /// Do not run the gates now
     #[arg(long)]
     force: bool,
@@ -117,7 +120,8 @@ fn promote(args: PromoteArgs) -> Result {
     let PromoteArgs { place, version, task, require, text, max_loss_rise, max_slowdown, golden_every, .. } = args;
     let repository = Repository::open(&place.repository)?;
     let gates = Gates { task, require: require.iter().map(Gate::to_string).collect(), text, max_loss_rise };
-    let has_gates = !gates.is_empty() || !repository.require_releases(&place.name)?.gates.is_empty();
+    let has_gates =
+        !gates.is_empty() || !(args.drop_gates || repository.require_releases(&place.name)?.gates.is_empty());
     if golden_every.is_some() && !has_gates {
         return Err(Usage("--golden-every does nothing without --task or --text".into()).into());
     }
@@ -129,7 +133,7 @@ fn promote(args: PromoteArgs) -> Result {
     }
     let computer = args.device.start_for(|| 0)?;
     let judging = Judging { device: &computer.device, progress: &computer.bars };
-    let promotion = Promotion { version, gates, is_forced: args.force, canary };
+    let promotion = Promotion { version, gates, drops_gates: args.drop_gates, is_forced: args.force, canary };
     let (event, verdicts) = repository.promote(&place.name, promotion, judging)?;
     let shown = show(&place, &event, json!({"gates": verdicts}));
     enforce(&verdicts).and(shown)
@@ -172,6 +176,9 @@ pub fn run(command: Command) -> Result {
     match command {
         Command::Add { place, model, report: reports, card } => {
             let statement = card.as_deref().map(Statement::read).transpose()?.unwrap_or_default();
+            if card.is_none() {
+                tracing::warn!("without --card, its card states no intended use, licence or risk");
+            }
             let repository = Repository::create(&place.repository)?;
             let version = repository.add(&place.name, &Addition { model, reports, statement }, &Bars::default())?;
             let card = repository.version_folder(&place.name, version)?.join(CARD_FILE).display().to_string();

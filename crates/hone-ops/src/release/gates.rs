@@ -39,6 +39,13 @@ impl Gates {
         self.task.is_none() && self.text.is_none()
     }
 
+    pub(super) fn or(self, kept: Self) -> Self {
+        let (task, require) = if self.task.is_some() { (self.task, self.require) } else { (kept.task, kept.require) };
+        let (text, max_loss_rise) =
+            if self.text.is_some() { (self.text, self.max_loss_rise) } else { (kept.text, kept.max_loss_rise) };
+        Self { task, require, text, max_loss_rise }
+    }
+
     /// With paths that hold from any folder, once all that they name can be read.
     pub fn checked(self) -> Result<Self> {
         let absolute = |path: PathBuf| path.canonicalize().doing("open", &path);

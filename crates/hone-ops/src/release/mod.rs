@@ -3,6 +3,7 @@
 mod card;
 mod gates;
 mod promotion;
+mod rehearsal;
 mod trial;
 mod version;
 
@@ -56,7 +57,7 @@ pub struct Canary {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     pub time: String,
-    /// `added`, `adopted`, `promoted`, `canary`, `shadow`, `refused`, `withdrawn` or `rolled back`.
+    /// `added`, `adopted`, `promoted`, `canary`, `shadow`, `refused`, `withdrawn` or, for the version that a rollback goes to, `restored`.
     pub action: String,
     pub version: u64,
     /// What the gates found, or why.

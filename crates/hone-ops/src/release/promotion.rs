@@ -2,15 +2,18 @@
 
 use hone_eval::Verdict;
 
+use super::rehearsal::{Ability, rehearse};
 use super::{Canary, Event, Gates, Judging, Releases};
-use crate::{Backend, Error, Repository, Result};
+use crate::{Error, Repository, Result};
 
 #[derive(Clone, Debug, Default)]
 pub struct Promotion {
     /// The newest, if none.
     pub version: Option<u64>,
-    /// They are kept for later promotions. If empty, the kept ones are run.
+    /// Each is kept for later promotions, in place of the kept one of its kind.
     pub gates: Gates,
+    /// Whether the kept ones are forgotten first.
+    pub drops_gates: bool,
     /// Whether the gates are left out.
     pub is_forced: bool,
     /// Its version and its event are filled in.
@@ -24,12 +27,17 @@ fn latest_event(releases: &Releases) -> Event {
 impl Repository {
     /// The event is `refused` if a verdict did not pass.
     pub fn promote(&self, name: &str, promotion: Promotion, judging: Judging<'_>) -> Result<(Event, Vec<Verdict>)> {
-        let (before, Promotion { version, gates, is_forced, canary }) = (self.require_releases(name)?, promotion);
+        let (before, Promotion { version, gates: given, drops_gates, is_forced, canary }) =
+            (self.require_releases(name)?, promotion);
         let refuse = |problem: &str| Err(Error::Request(format!("{name}: {problem}")));
         let Some(version) = version.or(self.versions(name)?.last().map(|own| own.0)) else {
             return refuse("it has no version");
         };
-        let gates = if gates.is_empty() { before.gates } else { gates }.checked()?;
+        let gates = given.checked()?.or(if drops_gates { Gates::default() } else { before.gates });
+        if !is_forced || canary.is_some() {
+            let stale = |error| Error::Repository(format!("a kept gate: {error}; name another, or give --drop-gates"));
+            gates.clone().checked().map_err(stale)?;
+        }
         match (before.live, &canary) {
             (Some(live), _) if live == version => return refuse(&format!("version {version} is live already")),
             (None, Some(_)) => return refuse("a canary needs a live version beside it; promote one first"),
@@ -38,31 +46,50 @@ impl Repository {
             }
             _ => {}
         }
-        let (backend, path) = self.verified(name, version)?;
-        if canary.is_some() {
-            self.read_version(name, version)?
-                .config
-                .refuse(&["sequence_batching"], "a canary, which would split a sequence")?;
+        // The first is held against itself, so that only pass marks and bounds can stop it.
+        let (candidate, live) =
+            (self.verified(name, version)?, self.read_version(name, before.live.unwrap_or(version))?);
+        let [ability, live_ability] = [&candidate, &live].map(|entry| Ability::of(entry, judging));
+        let is_shadow = canary.as_ref().is_some_and(|own| own.is_shadow);
+        if (is_shadow || !gates.is_empty()) && ability.is_some_and(|own| !own.generates()) {
+            return refuse(&format!(
+                "gates and --shadow are for a model that generates, which version {version} does not"
+            ));
         }
-        let mut verdicts = Vec::new();
-        if !gates.is_empty() && !is_forced {
-            if backend != Backend::Hone {
-                return refuse("gates are for models that generate text; promote this one with --force");
-            }
-            // The first is held against itself, so that only pass marks and bounds can stop it.
-            let live = before.live.unwrap_or(version);
-            let live_path = self.read_version(name, live)?.versions.swap_remove(0).1;
-            verdicts = gates.judge([(live, &live_path, None), (version, &path, None)], judging)?;
+        if canary.is_some() {
+            candidate.config.refuse(&["sequence_batching"], "a canary, which would split a sequence")?;
+        }
+        let unmet = |requirement: &str, found| Verdict {
+            requirement: requirement.into(),
+            run: format!("version {version}"),
+            passed: false,
+            found,
+        };
+        let loss = ability.zip(live_ability).filter(|(own, live)| !is_forced && !own.covers(*live));
+        let mut verdicts =
+            Vec::from_iter(loss.map(|(own, live)| unmet(&format!("it {}", live.0), format!("it only {}", own.0))));
+        // A canary that does not load is only withdrawn.
+        if !is_forced || canary.is_none() {
+            verdicts.extend(
+                rehearse(&candidate, judging).err().map(|error| unmet("it loads and answers", error.to_string())),
+            );
+        }
+        if verdicts.is_empty() && !gates.is_empty() && !is_forced {
+            let sides = [&live, &candidate].map(|entry| (entry.versions[0].0, entry.versions[0].1.as_path(), None));
+            verdicts = gates.judge(sides, judging)?;
         }
         let line = |own: &Verdict| format!("{}: {own}", if own.passed { "met" } else { "NOT MET" });
-        let details =
-            Vec::from_iter(verdicts.iter().map(line).chain(is_forced.then(|| "forced past the gates".into())));
+        let details = Vec::from_iter(verdicts.iter().map(line).chain(is_forced.then(|| "it was forced".into())));
         let event = self.change_releases(name, |releases| {
             if releases.live != before.live {
                 return Err(Error::Repository(format!("{name}'s live version changed meanwhile; run this again")));
             }
-            releases.gates = gates;
-            if verdicts.iter().any(|own| !own.passed) {
+            let is_refused = verdicts.iter().any(|own| !own.passed);
+            // A refusal changes no gate that a canary or a later promotion relies on.
+            if !is_refused || (releases.gates.is_empty() && releases.canary.is_none()) {
+                releases.gates = gates;
+            }
+            if is_refused {
                 releases.note("refused", version, details);
                 return Ok(latest_event(releases));
             }
@@ -79,7 +106,7 @@ impl Repository {
         Ok((event, verdicts))
     }
 
-    /// Ends a trial if there is one, and otherwise goes back to the version before. `to` is any that has been live.
+    /// Ends a trial if there is one, and otherwise goes back to the version before. `to` is any of `earlier`.
     pub fn roll_back(&self, name: &str, to: Option<u64>) -> Result<Event> {
         self.require_releases(name)?;
         self.change_releases(name, |releases| {
@@ -90,12 +117,14 @@ impl Repository {
             }
             let Some(at) = releases.earlier.iter().rposition(|own| to.is_none_or(|to| to == *own)) else {
                 let known = &releases.earlier;
-                return Err(Error::Request(format!("{name} cannot go back there; those live before are {known:?}")));
+                return Err(Error::Request(format!(
+                    "{name} cannot go back there; behind the live version are {known:?}, and any other needs `promote`"
+                )));
             };
             let version = releases.earlier.split_off(at)[0];
             self.verified(name, version)?;
-            let left = releases.live.replace(version).map(|own| format!("from version {own}"));
-            releases.note("rolled back", version, Vec::from_iter(left));
+            let left = releases.live.replace(version).map(|own| format!("version {own} was rolled back"));
+            releases.note("restored", version, Vec::from_iter(left));
             Ok(latest_event(releases))
         })
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{FORMAT_VERSION, Releases, STATE_FILE, Statement, card, read_versioned, write_json};
 use crate::repository::{config_in, file_in, locate, versions_in};
-use crate::{Backend, Error, Repository, Result};
+use crate::{Backend, Entry, Error, Repository, Result};
 
 pub const CARD_FILE: &str = "README.md";
 const RECORD_FILE: &str = "release.json";
@@ -106,7 +106,15 @@ impl Addition {
             let own = if name.is_dir() { name.join("report.json") } else { Report::paths(name)[0].clone() };
             Some(own).filter(|path| path.is_file())
         };
-        let given = self.reports.iter().map(|name| json_of(name).unwrap_or(name.clone()));
+        let given = self.reports.iter().map(|name| {
+            json_of(name).unwrap_or_else(|| {
+                if name.extension().is_some_and(|own| own == "html") {
+                    name.with_extension("json")
+                } else {
+                    name.clone()
+                }
+            })
+        });
         let mut all = Vec::<(PathBuf, Value)>::new();
         for path in json_of(&self.model).into_iter().chain(given) {
             let report: Value = hone_io::read_json(&path, MAX_REPORT_BYTES)?;
@@ -154,9 +162,9 @@ impl Repository {
         versions_in(&file_in(&self.0, name)?)?.into_iter().map(read).collect()
     }
 
-    /// Where its model is, once its files are known to be those that were added.
-    pub(super) fn verified(&self, name: &str, version: u64) -> Result<(Backend, PathBuf)> {
-        let (folder, mut entry) = (self.version_folder(name, version)?, self.read_version(name, version)?);
+    /// Once its files are known to be those that were added.
+    pub(super) fn verified(&self, name: &str, version: u64) -> Result<Entry> {
+        let (folder, entry) = (self.version_folder(name, version)?, self.read_version(name, version)?);
         for file in read_versioned::<Version>(&folder.join(RECORD_FILE))?.iter().flat_map(|own| &own.files) {
             if hone_io::sha256_file(&folder.join(&file.name))? != file.sha256 {
                 return Err(
@@ -164,7 +172,7 @@ impl Repository {
                 );
             }
         }
-        Ok((entry.backend, entry.versions.swap_remove(0).1))
+        Ok(entry)
     }
 
     /// Before its first release is added, what a model's config serves becomes its live version.

@@ -117,9 +117,10 @@ impl Monitor {
                 failed("the golden set was not run", error.to_string());
                 None
             });
+            let version = app.models.find(&name, "").ok().map(|own| own.version);
             let samples = self.with(&name, |own| {
                 own.opened = Instant::now();
-                own.watch.close(format!("Drift in the requests to {name}"), golden)
+                own.watch.close(format!("Drift in the requests to {name}"), version, golden)
             });
             self.save().unwrap_or_else(|error| failed("the sample was not saved", error.to_string()));
             let (judging, host) = (app.models.judging(), self.settings.host.kernels());

@@ -19,6 +19,8 @@ const KEPT_SECONDS: u64 = 3600;
 const FEWEST: [u32; 2] = [10, 3];
 /// A spike's mean is over so many times the calm one, and over it by so many seconds.
 const SLOW: [f64; 2] = [2.0, 0.05];
+/// The seconds without a request after which a spike is another one.
+const LONGEST_LULL: u64 = 30;
 const FAILING_SHARE: f64 = 0.05;
 /// How long before a spike, and after it, a release is shown beside it.
 const NEAR_SECONDS: [u64; 2] = [300, 60];
@@ -120,7 +122,7 @@ fn spikes(steps: &[Span]) -> Vec<[Span; 2]> {
     let (mut calm, mut all, mut is_open) = (Span::default(), Vec::<[Span; 2]>::new(), false);
     for step in steps {
         let is_bad = step.is_failing() || step.is_slow(&calm);
-        match (is_bad, all.last_mut().filter(|_| is_open)) {
+        match (is_bad, all.last_mut().filter(|own| is_open && own[0].end + LONGEST_LULL >= step.start)) {
             (true, Some([spike, _])) => spike.add(step),
             (true, None) => all.push([*step, calm]),
             (false, _) => calm.add(step),

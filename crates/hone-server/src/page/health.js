@@ -12,6 +12,7 @@ import { roundUp, shape } from "./charts.js";
 const MAX_AGE_MS = 2500;
 const SPANS_MINUTES = [1, 5, 15, 60];
 const SHOWN_SPIKES = 3;
+const LABEL_WIDTH = 24;
 const PARTS = ["queue", "prefill", "decode", "rails", "retrieval", "other"];
 const VERDICTS = { data: "Data drift: the requests have changed", concept: "Concept drift: scores fell on steady requests" };
 
@@ -22,10 +23,11 @@ export async function refreshHealth(model) {
   if (!model || (model === fetched.model && performance.now() - fetched.at < MAX_AGE_MS)) return;
   fetched = { model, at: performance.now() };
   const [timeline, drift] = await Promise.all([`v1/timeline?model=${encodeURIComponent(model)}`, "v1/drift"].map(fetchJson));
-  drawSteps(timeline);
   document.querySelector("#spikes").replaceChildren(...timeline.spikes.slice(-SHOWN_SPIKES).reverse().map(describe));
   document.querySelector("#drift").hidden = !drift.enabled;
   showDrift(drift.models.find(({ name }) => name === model));
+  // Last, since the cards take some of its height.
+  drawSteps(timeline);
 }
 
 /** @param {string} tag @param {string} kind @param {...(string | Node)} children @returns {HTMLElement} */
@@ -74,10 +76,13 @@ function drawSteps({ time, steps, releases }) {
     });
     return total(errors) ? [...stack, shape("rect", { ...place, class: "failed", y: y(0) + 1, height: 3 })] : stack;
   });
-  const marks = releases.filter((release) => x(release.time) >= 0).flatMap(({ time: moment, version }) => [
-    shape("line", { class: "release", x1: x(moment), x2: x(moment), y1: 0, y2: y(0) }),
-    shape("text", { class: "end", x: x(moment) - 3, y: 22 }, `v${version}`),
-  ]);
+  const marks = releases.filter((release) => x(release.time) >= 0).flatMap(({ time: moment, version }, index, all) => {
+    const hasRoom = x(all[index + 1]?.time ?? Infinity) - x(moment) > LABEL_WIDTH || index === all.length - 1;
+    return [
+      shape("line", { class: "release", x1: x(moment), x2: x(moment), y1: 0, y2: y(0) }),
+      shape("text", { class: "end", x: x(moment) - 3, y: 22 }, hasRoom ? `v${version}` : ""),
+    ];
+  });
   svg.replaceChildren(
     ...bars,
     ...marks,
@@ -105,7 +110,7 @@ function describe({ start, end, requests, kind, cause, seconds, usual_seconds: u
 /** @param {{texts_wanted: number, report: any} | undefined} watched @returns {void} */
 function showDrift(watched) {
   const { report, texts_wanted: wanted } = watched ?? {};
-  const waiting = wanted ? `Waiting for ${wanted} more requests` : "Waiting for the first window";
+  const waiting = wanted ? `Drift: waiting for ${wanted} more requests` : "Drift: waiting for the first window";
   const parts = [element("h4", "", report ? (VERDICTS[report.kind] ?? "No drift in the last window") : waiting)];
   if (report) {
     const row = ({ name, drifted, share }) => [name, drifted ? "drifted" : "no", `${Math.round(100 * share)}%`];
