@@ -43,13 +43,19 @@ class Model(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def mock_server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.asked, server.url = [], f"http://user:secret@127.0.0.1:{server.server_port}/v1#mock"
-        server.handle_error = lambda *_: None
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@contextmanager
+def mock_server():
+    with serving(Model) as server:
+        server.asked, server.url = [], f"http://user:secret@127.0.0.1:{server.server_port}/v1#mock"
+        server.handle_error = lambda *_: None
+        yield server
 
 
 @contextmanager
@@ -67,7 +73,5 @@ def http_server(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(Handler) as server:
         yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()

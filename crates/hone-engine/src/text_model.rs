@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use hone_graph::Device;
+use hone_io::Progress;
 use hone_models::{Checkpoint, Embedding, Labels, Marked, Task, Tokenizer};
 
 use crate::{Encoder, Error, Result, TextReader};
 
 /// Tokens that a window leaves free, since a part of a text may be tokenized otherwise than within the whole.
 const SPARE_TOKENS: usize = 8;
+const TEXTS_AT_ONCE: usize = 256;
 
 pub struct TextModel {
     pub name: String,
@@ -48,6 +50,18 @@ impl TextModel {
             let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
             vector.iter_mut().for_each(|value| *value /= length);
         }
+        Ok(vectors)
+    }
+
+    /// The same for many queries, as a `phase` of `progress`.
+    pub fn embed_queries(&self, texts: &[&str], phase: &str, progress: &dyn Progress) -> Result<Vec<Vec<f32>>> {
+        let mut vectors = Vec::new();
+        progress.begin(phase, texts.len() as u64);
+        for part in texts.chunks(TEXTS_AT_ONCE) {
+            vectors.extend(self.embed(part, &["query"])?);
+            progress.advance(part.len() as u64);
+        }
+        progress.end();
         Ok(vectors)
     }
 

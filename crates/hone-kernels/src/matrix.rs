@@ -96,7 +96,12 @@ impl Kernels {
         matrix
     }
 
-    /// The same, with each thread calling `read` for a few rows at a time, so that no whole second copy exists.
+    /// For `rows` vectors, one after another.
+    pub fn pack_floats(&self, rows: usize, values: &[f32]) -> Matrix {
+        self.pack(Format::F32, rows, values.len() / rows, &Format::F32.encode(values).expect("f32 has no blocks"))
+    }
+
+    /// As `pack`, with each thread calling `read` for a few rows at a time, so that no whole second copy exists.
     pub fn pack_from<B: AsRef<[u8]>, E: Send>(
         &self,
         format: Format,

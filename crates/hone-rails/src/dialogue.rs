@@ -18,7 +18,6 @@ const THRESHOLD: &str = "embeddings_only_similarity_threshold";
 /// The examples that a model chooses an intent by.
 const SHOWN_EXAMPLES: usize = 5;
 const NO_INTENT: &str = "something else";
-const EXAMPLES_AT_ONCE: usize = 256;
 /// What a bot that refuses cannot do, unlike a user who cannot log in.
 const WITHHELD: [&str; 10] =
     ["advise", "answer", "assist", "comment", "discuss", "engage", "help", "provide", "respond", "talk"];
@@ -107,13 +106,8 @@ impl Dialogue {
         };
         model.require(&[Task::Embed], "embed examples")?;
         let (model, host) = (TextModel::load(model, library.loading.device)?, Arc::clone(library.loading.host));
-        let (progress, mut vectors) = (library.loading.progress, Vec::new());
-        progress.begin("Embedding the examples", examples.len() as u64);
-        for part in examples.chunks(EXAMPLES_AT_ONCE) {
-            vectors.extend(model.embed(&Vec::from_iter(part.iter().map(|own| &own.0[..])), &["query"])?);
-            progress.advance(part.len() as u64);
-        }
-        progress.end();
+        let texts = Vec::from_iter(examples.iter().map(|own| &own.0[..]));
+        let vectors = model.embed_queries(&texts, "Embedding the examples", library.loading.progress)?;
         let counts = examples.chunk_by(|a, b| a.1 == b.1).map(<[_]>::len);
         let vectors = Examples::new(&vectors, counts, pull.unwrap_or(USUAL_PULL), host.kernels());
         Ok(Some(Self { model, examples, vectors, is_embeddings_only, threshold, fallback, flows, host }))

@@ -1,6 +1,6 @@
 //! The vectors of a folder's examples, and how near a message is to them.
 
-use hone_kernels::{Format, Kernels, LinearInput, Matrix};
+use hone_kernels::{Kernels, LinearInput, Matrix};
 
 /// Chosen by cross-validation on CLINC150's training rows.
 pub(crate) const USUAL_PULL: f64 = 2.0;
@@ -38,8 +38,7 @@ impl Examples {
             intents.extend(own.iter().map(|vector| (centers.len(), host.dot(vector, &center))));
             centers.push(center);
         }
-        let bytes = Vec::from_iter(vectors.iter().flatten().flat_map(|value| value.to_le_bytes()));
-        Self { vectors: host.pack(Format::F32, vectors.len(), width, &bytes), intents, centers, pull }
+        Self { vectors: host.pack_floats(vectors.len(), &vectors.concat()), intents, centers, pull }
     }
 
     /// A message off topic often shares a word with one example, and seldom resembles its whole intent. So the

@@ -1,6 +1,6 @@
 //! Where texts lie among each other, kept so that they can be dealt to the two sides in any way.
 
-use hone_kernels::{Format, Kernels, LinearInput, Matrix};
+use hone_kernels::{Kernels, LinearInput, Matrix};
 
 /// How many of the reference's texts a text's distance from it is the mean over.
 const NEIGHBOURS: usize = 3;
@@ -16,16 +16,11 @@ pub(super) struct Meanings<'a> {
     host: &'a Kernels,
 }
 
-fn matrix_of(host: &Kernels, rows: usize, values: &[f32]) -> Matrix {
-    let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
-    host.pack(Format::F32, rows, values.len() / rows, &bytes)
-}
-
 impl<'a> Meanings<'a> {
     /// `vectors` has `count` of length one.
     pub(super) fn of(vectors: &[f32], count: usize, host: &'a Kernels) -> Self {
         let (input, mut pairs) = (LinearInput { tokens: count, floats: vectors, int8: &[] }, vec![0.0; count * count]);
-        host.linear(input, &[&matrix_of(host, count, vectors)], &mut [&mut pairs]);
+        host.linear(input, &[&host.pack_floats(count, vectors)], &mut [&mut pairs]);
         pairs.iter_mut().for_each(|cosine| *cosine = (1.0 - *cosine).max(0.0));
         let mean = pairs.iter().map(|&own| f64::from(own)).sum::<f64>() / pairs.len() as f64;
         let (reach, mut neighbours, mut totals) = ((REACH * mean as f32).max(1e-4), Vec::new(), Vec::new());
@@ -37,7 +32,7 @@ impl<'a> Meanings<'a> {
             row[at] = 0.0;
             totals.push(row.iter().sum());
         }
-        Self { neighbours, closeness: matrix_of(host, count, &pairs), totals, host }
+        Self { neighbours, closeness: host.pack_floats(count, &pairs), totals, host }
     }
 
     /// Each text's distance from the reference's other texts.

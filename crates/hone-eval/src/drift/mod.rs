@@ -92,7 +92,9 @@ impl Samples {
         let rows = sides.each_ref().map(|own| [own.rows, own.kept.len()]);
         let all = Vec::from_iter(sides.into_iter().flat_map(|own| own.kept));
         let is_current = Vec::from_iter((0..all.len()).map(|at| at >= rows[0][1]));
-        let meanings = Meanings::of(&sample::embed(&all, embedder, resources)?, all.len(), resources.host);
+        let inputs = Vec::from_iter(all.iter().map(|own| &own.text[..]));
+        let vectors = embedder.embed_queries(&inputs, "Embedding", resources.progress)?.concat();
+        let meanings = Meanings::of(&vectors, all.len(), resources.host);
         let signals = signals::measure(&all, &is_current, &meanings, &scores, &settings);
         let first = signals.iter().find(|own| own.drifted).map(|own| own.name);
         let valued =

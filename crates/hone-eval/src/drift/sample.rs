@@ -1,7 +1,6 @@
 //! A bounded, even sample of a file's texts.
 
 use hone_curate::{Language, pii};
-use hone_engine::{Resources, TextModel};
 use hone_io::rows::{Example, FieldNames, PlainText, Row};
 
 use super::{FEWEST_ROWS, Settings};
@@ -9,7 +8,6 @@ use crate::{Data, Error, Evaluation, Result};
 
 /// More than any usual embedder reads.
 const KEPT_BYTES: usize = 8 << 10;
-const TEXTS_AT_ONCE: usize = 256;
 const INPUTS: [&str; 6] = ["text", "prompt", "question", "query", "instruction", "input"];
 
 /// A text, without the personal data that patterns find.
@@ -131,16 +129,4 @@ impl Sample {
             None => Ok(this),
         }
     }
-}
-
-/// One after another.
-pub(super) fn embed(all: &[Observation], model: &TextModel, resources: Resources<'_>) -> Result<Vec<f32>> {
-    let mut vectors = Vec::new();
-    resources.progress.begin("Embedding", all.len() as u64);
-    for part in all.chunks(TEXTS_AT_ONCE) {
-        vectors.extend(model.embed(&Vec::from_iter(part.iter().map(|own| &own.text[..])), &["query"])?.concat());
-        resources.progress.advance(part.len() as u64);
-    }
-    resources.progress.end();
-    Ok(vectors)
 }

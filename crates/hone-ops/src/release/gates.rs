@@ -8,7 +8,6 @@ use hone_eval::drift::Scored;
 use hone_eval::task::Task;
 use hone_eval::{Bench, Data, Gate, Subject, Verdict, corpus};
 use hone_io::{IoContext, Progress, WorkFolder};
-use hone_models::{Checkpoint, Hub};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -89,7 +88,7 @@ impl Gates {
 
 impl<'a> Judging<'a> {
     fn subject(self, (number, path, engine): Judged<'a>) -> Result<Subject<'a>> {
-        let mut subject = Subject::local(move || Checkpoint::open(path, &Hub::from_env(), self.progress))?;
+        let mut subject = Subject::local(move || super::open(path, self.progress))?;
         subject.name = format!("version {number}");
         Ok(engine.into_iter().fold(subject, Subject::running_on))
     }

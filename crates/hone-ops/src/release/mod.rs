@@ -10,7 +10,8 @@ mod version;
 use std::fs::File;
 use std::path::Path;
 
-use hone_io::IoContext;
+use hone_io::{IoContext, Progress};
+use hone_models::{Checkpoint, Hub};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +63,10 @@ pub struct Event {
     pub version: u64,
     /// What the gates found, or why.
     pub details: Vec<String>,
+}
+
+fn open(model: &Path, progress: &dyn Progress) -> Result<Checkpoint, hone_models::Error> {
+    Checkpoint::open(model, &Hub::from_env(), progress)
 }
 
 fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {

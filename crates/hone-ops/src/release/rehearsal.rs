@@ -1,13 +1,12 @@
 //! Loads a version as a server would and tries it once, since a live one that does not load stops a server's start.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use hone_engine::{Engine, EngineOptions, Prompt, Question, Respondent, TextModel};
-use hone_models::{Checkpoint, Hub, Task};
+use hone_models::Task;
 use serde_json::json;
 
-use super::Judging;
+use super::{Judging, open};
 use crate::{Backend, Entry, TensorModel};
 
 const CONTEXT: usize = 2048;
@@ -18,17 +17,13 @@ const CHATS: &str = "generates and chats";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Ability(pub &'static str);
 
-fn open(path: &Path, judging: Judging<'_>) -> Result<Checkpoint, hone_models::Error> {
-    Checkpoint::open(path, &Hub::from_env(), judging.progress)
-}
-
 impl Ability {
     /// `None` if its files cannot be read, or only name a model.
     pub(super) fn of(entry: &Entry, judging: Judging<'_>) -> Option<Self> {
         if entry.backend == Backend::Onnx {
             return Some(Self("takes tensors"));
         }
-        let model = open(&entry.versions[0].1, judging).ok()?;
+        let model = open(&entry.versions[0].1, judging.progress).ok()?;
         Some(Self(match model.task {
             Task::Generate if model.codec.can_chat() => CHATS,
             Task::Generate => GENERATES,
@@ -51,7 +46,7 @@ pub(super) fn rehearse(entry: &Entry, judging: Judging<'_>) -> Result<(), Box<dy
     if entry.backend == Backend::Onnx {
         return Ok(TensorModel::load(entry, path, 1, Arc::default()).map(drop)?);
     }
-    let model = open(path, judging)?;
+    let model = open(path, judging.progress)?;
     if model.task != Task::Generate {
         let model = TextModel::load(model, judging.device)?;
         return Ok(model.run(&[model.reader.tokenize("Hello", None, true)?]).map(drop)?);

@@ -4,12 +4,12 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use hone_io::{IoContext, Progress, WorkFolder};
-use hone_models::{Checkpoint, Hub};
+use hone_models::Checkpoint;
 use hone_report::{FileRecord, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{FORMAT_VERSION, Releases, STATE_FILE, Statement, card, read_versioned, write_json};
+use super::{FORMAT_VERSION, Releases, STATE_FILE, Statement, card, open, read_versioned, write_json};
 use crate::repository::{config_in, file_in, locate, versions_in};
 use crate::{Backend, Entry, Error, Repository, Result};
 
@@ -54,10 +54,6 @@ impl Version {
     pub fn bytes(&self) -> u64 {
         self.files.iter().map(|file| file.bytes).sum()
     }
-}
-
-fn open(model: &Path, progress: &dyn Progress) -> Result<Checkpoint> {
-    Ok(Checkpoint::open(model, &Hub::from_env(), progress)?)
 }
 
 /// Its source and revision, and each file with its name in a version's folder.

@@ -1,5 +1,6 @@
 //! The one way from a route to a model that generates, so that none goes around the guard.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -23,7 +24,7 @@ impl Pending {
 
 impl Fields {
     /// The user's last message, or the first prompt.
-    fn asked(&self) -> String {
+    fn asked(&self) -> Cow<'_, str> {
         let last = self.get("messages").as_array().and_then(|all| all.iter().rfind(|own| own["role"] == "user"));
         match last.map_or(self.get("prompt"), |own| &own["content"]) {
             Value::Array(parts) if last.is_some() => parts.iter().filter_map(|own| own["text"].as_str()).collect(),

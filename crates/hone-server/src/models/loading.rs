@@ -79,10 +79,7 @@ impl Registry {
             }));
             plans.push(plan);
         }
-        let awaits_promotion = |name: &String| {
-            let releases = self.repository.as_ref().and_then(|own| own.releases(name).ok().flatten());
-            releases.is_some_and(|own| own.live.is_none())
-        };
+        let awaits_promotion = |name: &String| self.releases(name).is_some_and(|own| own.live.is_none());
         for name in self.sources.first.as_ref().unwrap_or(&on_disk).iter().filter(|name| !awaits_promotion(name)) {
             self.plan(name, None, &mut Vec::new(), &mut plans)?;
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use hone_ops::Repository;
-use hone_ops::release::{Canary, Event, Harm, Judging, Releases};
+use hone_ops::release::{Canary, Harm, Judging, Releases};
 
 use super::canary::Candidate;
 use super::sources::Failure;
@@ -116,10 +116,9 @@ impl Registry {
         Judging { device: &self.sources.device, progress: &hone_io::Quiet }
     }
 
-    /// What has happened to a model's versions, if it has releases.
-    pub(crate) fn events(&self, name: &str) -> Vec<Event> {
-        let releases = self.repository.as_ref().and_then(|own| own.releases(name).ok().flatten());
-        releases.map(|own| own.events).unwrap_or_default()
+    /// `None` if it has none, or they cannot be read.
+    pub(crate) fn releases(&self, name: &str) -> Option<Releases> {
+        self.repository.as_ref()?.releases(name).ok().flatten()
     }
 
     /// The gates, on the very engines that serve. Gives what did not pass.

@@ -39,7 +39,8 @@ struct Span {
 pub(crate) struct Timeline(Mutex<HashMap<String, VecDeque<Span>>>);
 
 fn place_of(part: &str) -> usize {
-    PARTS.iter().position(|own| *own == part.replace("compute", "prefill")).unwrap_or(PARTS.len() - 1)
+    let part = if part == "compute" { "prefill" } else { part };
+    PARTS.iter().position(|own| *own == part).unwrap_or(PARTS.len() - 1)
 }
 
 impl Span {
@@ -145,8 +146,8 @@ pub(crate) async fn timeline(call: Caller, query: Query<HashMap<String, String>>
                 && time + KEPT_SECONDS + NEAR_SECONDS[0] >= now;
             is_felt.then(|| (time, json!({"time": time, "action": own.action, "version": own.version})))
         };
-        let (releases, steps) =
-            (Vec::from_iter(models.events(name).into_iter().filter_map(event)), call.app.timeline.steps(name));
+        let events = models.releases(name).into_iter().flat_map(|own| own.events);
+        let (releases, steps) = (Vec::from_iter(events.filter_map(event)), call.app.timeline.steps(name));
         let spike = |[own, calm]: [Span; 2]| {
             let is_failing = own.errors.iter().sum::<u32>() >= FEWEST[1];
             let weight =
