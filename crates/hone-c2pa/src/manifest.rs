@@ -14,16 +14,34 @@ const TRIAL: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\0\0
 
 pub struct Signer(BoxedSigner);
 
+/// Only the blocks of a PEM file that have this label.
+fn blocks(file: &[u8], label: &str) -> Option<Vec<u8>> {
+    let (text, [begin, end]) =
+        (String::from_utf8_lossy(file), ["BEGIN", "END"].map(|own| format!("-----{own} {label}-----")));
+    let bodies = text.split(&begin).skip(1).filter_map(|rest| Some(rest.split_once(&end)?.0));
+    Some(Vec::from_iter(bodies.flat_map(|body| format!("{begin}{body}{end}\n").into_bytes())))
+        .filter(|all| !all.is_empty())
+}
+
 impl Signer {
-    /// Both are PEM. The algorithm is the one with which the pair makes a valid manifest.
+    /// Both are PEM, and may be the same file. The algorithm is the one with which the pair makes a valid manifest.
     pub fn new(chain: &[u8], key: &[u8]) -> Result<Self, Error> {
-        let mut problem = "the key must be PKCS #8, for ECDSA, Ed25519 or RSA".to_owned();
+        let refusal = |problem: &str| Error::Signing(problem.into());
+        // `c2pa` takes every block for a certificate, and so would publish a key in each image.
+        let chain = &blocks(chain, "CERTIFICATE").ok_or_else(|| refusal("the chain has no certificate in PEM"))?;
+        let key = &blocks(key, "PRIVATE KEY").ok_or_else(|| {
+            refusal("the key is not unencrypted PKCS #8 in PEM; convert it with `openssl pkey -in KEY`")
+        })?;
+        let mut problem = "the key must be for ECDSA, Ed25519 or RSA".to_owned();
         for algorithm in
             [SigningAlg::Es256, SigningAlg::Es384, SigningAlg::Es512, SigningAlg::Ed25519, SigningAlg::Ps256]
         {
             let Ok(signer) = c2pa::create_signer::from_keys(chain, key, algorithm, None).map(Self) else { continue };
             match signer.sign(TRIAL, &json!({})).and_then(|signed| verify(&signed, PNG)) {
                 Ok(found) if found["state"] != "invalid" => return Ok(signer),
+                Ok(found) if found["problems"].to_string().contains("claimSignature.mismatch") => {
+                    problem = "the key is not the first certificate's, or that names no organization (O=)".into()
+                }
                 Ok(found) => problem = found["problems"].to_string(),
                 Err(Error::Signing(own)) => problem = own,
                 Err(other) => problem = other.to_string(),

@@ -50,5 +50,20 @@ fn a_signed_image_is_valid_until_a_byte_of_it_changes() {
 fn a_key_that_is_not_the_certificates_is_refused() {
     let [[chain, _], [_, key]] =
         ["first", "second"].map(|name| credentials(name, "ec -pkeyopt ec_paramgen_curve:P-256"));
-    assert!(Signer::new(&chain, &key).is_err() && Signer::new(&chain, b"no key").is_err());
+    let refusal = |chain: &[u8], key: &[u8]| Signer::new(chain, key).err().unwrap().to_string();
+    assert!(refusal(&chain, &key).contains("not the first certificate's"));
+    assert!(refusal(&chain, b"no key").contains("PKCS #8") && refusal(&key, &chain).contains("no certificate"));
+}
+
+#[test]
+fn a_key_in_the_file_of_certificates_stays_out_of_the_image() {
+    let [chain, key] = credentials("both", "ed25519");
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("both");
+    let der = Command::new("openssl").args(["pkey", "-in", "own.key", "-outform", "der"]).current_dir(folder).output();
+    let (secret, both) = (der.unwrap().stdout, [&chain[..], &key].concat());
+    for key in [&key, &both] {
+        let signed = Signer::new(&both, key).unwrap().sign(PNG, &json!({})).unwrap();
+        assert_eq!(verify(&signed, "image/png").unwrap()["state"], "valid");
+        assert!(!signed.windows(secret.len()).any(|own| own == secret));
+    }
 }

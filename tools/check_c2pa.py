@@ -1,0 +1,103 @@
+#!/usr/bin/env python3
+"""Sign images by `imagine` and `serve`, and read them with `inspect` and with C2PA's own library.
+
+HONE must have the feature c2pa. Needs openssl, and `pip install c2pa-python pillow`.
+"""
+
+import argparse
+import base64
+import io
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+import zlib
+from pathlib import Path
+from typing import Any
+
+import c2pa
+from PIL import Image
+
+MODEL = "google/ddpm-cifar10-32"
+SIGNING = ["--sign-cert", "own.pem", "--sign-key", "own.key"]
+P256 = "ec -pkeyopt ec_paramgen_curve:P-256"
+KEYS = [P256, "ec -pkeyopt ec_paramgen_curve:P-384", "ec -pkeyopt ec_paramgen_curve:P-521", "ed25519", "rsa:2048"]
+
+
+def write_credentials(folder: Path, key: str) -> None:
+    """A signer under a new root."""
+    root = f"-newkey {P256} -keyout root.key -out root.pem -subj /O=Root/CN=Root"
+    own = f"""-newkey {key} -keyout own.key -out own.pem -subj /O=Studio/CN=Studio -CA root.pem -CAkey root.key
+        -addext basicConstraints=critical,CA:FALSE -addext keyUsage=critical,digitalSignature
+        -addext extendedKeyUsage=emailProtection"""
+    for words in [root, own]:
+        subprocess.run(
+            ["openssl", "req", "-x509", "-nodes", *words.split()], cwd=folder, check=True, capture_output=True
+        )
+
+
+def with_other_seed(file: bytes) -> bytes:
+    """Still a sound PNG file, but its settings have been changed."""
+    start = file.index(b"iTXthone")
+    end = start + 4 + int.from_bytes(file[start - 4 : start])
+    chunk = file[start:end].replace(b'"seed":3', b'"seed":4')
+    return file[:start] + chunk + zlib.crc32(chunk).to_bytes(4) + file[end + 4 :]
+
+
+def read_both_ways(hone: Path, folder: Path, file: bytes) -> tuple[Any, Any]:
+    (folder / "read.png").write_bytes(file)
+    own = json.loads(subprocess.check_output([hone, "inspect", "read.png", "--json"], cwd=folder))
+    with c2pa.Reader("image/png", io.BytesIO(file)) as reader:
+        return own, json.loads(reader.json())
+
+
+def check(hone: Path, folder: Path, file: bytes, name: str) -> None:
+    Image.open(io.BytesIO(file)).load()
+    own, peer = read_both_ways(hone, folder, file)
+    said = {one["label"]: one["data"] for one in peer["manifests"][peer["active_manifest"]]["assertions"]}
+    assert (own["c2pa"]["state"], own["c2pa"]["signer"], peer["validation_state"]) == ("valid", "Studio", "Valid")
+    assert own["watermark"] and said["hone.settings"] == own["settings"]
+    assert said["c2pa.actions.v2"]["actions"][0]["digitalSourceType"] == own["digital_source_type"]
+    own, peer = read_both_ways(hone, folder, with_other_seed(file))
+    assert (own["settings"]["seed"], own["c2pa"]["state"], peer["validation_state"]) == (4, "invalid", "Invalid")
+    print(f"{name}: valid for both, and invalid for both after a change")
+
+
+def served(hone: Path, folder: Path) -> bytes:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    body = json.dumps({"prompt": "", "steps": 2, "seed": 3}).encode()
+    url, kind = f"http://127.0.0.1:{port}/v1/images/generations", {"Content-Type": "application/json"}
+    with subprocess.Popen([hone, "serve", MODEL, "--port", str(port), *SIGNING], cwd=folder) as server:
+        try:
+            while server.poll() is None:
+                try:
+                    with urllib.request.urlopen(urllib.request.Request(url, body, kind)) as answer:
+                        return base64.b64decode(json.load(answer)["data"][0]["b64_json"])
+                except OSError as error:
+                    if getattr(error, "code", 503) != 503:
+                        raise
+                    time.sleep(0.2)
+        finally:
+            server.terminate()
+    raise SystemExit("the server ended early")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("hone", type=Path)
+    hone = parser.parse_args().hone.resolve()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for key in KEYS:
+            write_credentials(folder, key)
+            words = ["imagine", MODEL, "--steps", "2", "--seed", "3", "-o", "own.png", *SIGNING]
+            subprocess.run([hone, *words], cwd=folder, check=True)
+            check(hone, folder, (folder / "own.png").read_bytes(), f"imagine, {key}")
+        check(hone, folder, served(hone, folder), "serve")
+
+
+if __name__ == "__main__":
+    main()
