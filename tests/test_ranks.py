@@ -189,19 +189,15 @@ def test_a_failure_of_the_leader_alone_ends_all_and_other_commands_refuse_ranks(
 def test_a_pipe_is_refused_and_a_signal_leaves_no_output(models, tmp_path):
     assert "is a pipe" in run_on(2, "eval", "perplexity", models / "smol", "--data=/dev/stdin", code=2).stderr
 
-    def stopped(output):
-        words = pretraining(
-            models, models / "smol", "--steps", 9999, "--patience", 999, "--save-every", 1, "-o", output
-        )
-        with subprocess.Popen([*launcher(2), HONE, *map(str, words)], stdin=subprocess.DEVNULL) as job:
-            eventually((output.with_suffix(".work") / "state-0.piece").exists)
-            job.terminate()
-            status = job.wait(10)
-        assert not output.exists()
-        return status
-
-    # MPICH's launcher sometimes loses the status of ranks that it has signalled itself.
-    assert any(stopped(tmp_path / str(attempt)) == 143 for attempt in range(30))
+    for stop in [signal.SIGTERM, signal.SIGINT] * 2:
+        shutil.rmtree(tmp_path / "out.work", ignore_errors=True)
+        options = ["--steps", 9999, "--patience", 999, "--save-every", 1, "-o", tmp_path / "out"]
+        words = map(str, pretraining(models, models / "smol", *options))
+        with subprocess.Popen([*launcher(2), HONE, *words], stdin=subprocess.DEVNULL) as job:
+            eventually((tmp_path / "out.work/state-0.piece").exists)
+            job.send_signal(stop)
+            assert job.wait(10) == 128 + stop
+        assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)])

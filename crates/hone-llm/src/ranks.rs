@@ -57,9 +57,12 @@ pub fn prepare(is_server: bool) -> Result {
     if all().size() == 1 {
         return Ok(());
     }
-    // `mpiexec` passes a signal on, and then takes a death by it for a success.
-    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM].into_iter().filter(|_| !is_server) {
-        signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, std::sync::Arc::new(true.into()))?;
+    // MPICH's `mpiexec` passes a signal on, and then may take any exit but an abort for a success.
+    #[cfg(unix)]
+    if let Some(group) = all().group().filter(|_| !is_server) {
+        use signal_hook::consts::{SIGINT, SIGTERM};
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+        std::thread::spawn(move || signals.forever().next().map(|signal| group.abort(128 + signal as u8)));
     }
     // Only one rank gets the launcher's input, and the others would wait for it for ever.
     #[cfg(unix)]
