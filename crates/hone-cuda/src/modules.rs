@@ -123,8 +123,7 @@ impl Compiler {
         let (image, _) = module.compile(&self.nvrtc, self.target, &options)?;
         _ = std::fs::create_dir_all(Self::cache_folder());
         if let Err(error) = hone_io::write_atomically(&path, &sealed(&image)) {
-            static WARNED: std::sync::Once = std::sync::Once::new();
-            WARNED.call_once(|| tracing::warn!("kernels will be compiled at every start: {error}; set XDG_CACHE_HOME"));
+            hone_io::warn_once!("kernels will be compiled at every start: {error}; set XDG_CACHE_HOME");
         }
         Ok(image)
     }

@@ -17,3 +17,12 @@ impl Progress for Quiet {
     fn advance(&self, _: u64) {}
     fn end(&self) {}
 }
+
+/// Logs a warning only the first time that it is reached, for code that runs for each request or item.
+#[macro_export]
+macro_rules! warn_once {
+    ($($words:tt)*) => {{
+        static WARNED: std::sync::Once = std::sync::Once::new();
+        WARNED.call_once(|| tracing::warn!($($words)*));
+    }};
+}

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hone_c2pa::{GENERATED, Signer};
+use hone_io::warn_once;
 use image::{ImageDecoder, ImageReader};
 use serde_json::{Value, json};
 
@@ -36,14 +37,7 @@ impl Marking {
     pub fn file(&self, picture: &Picture, is_grey: bool, settings: &mut Value) -> Result<Vec<u8>> {
         let marked = (!self.skips_watermark).then(|| watermark::marked(picture)).flatten();
         if marked.is_none() && !self.skips_watermark {
-            static WARNED: std::sync::Once = std::sync::Once::new();
-            WARNED.call_once(|| {
-                tracing::warn!(
-                    "an image of {}x{} is too small for a watermark, and has none",
-                    picture.width,
-                    picture.height
-                )
-            });
+            warn_once!("an image of {}x{} is too small for a watermark, and has none", picture.width, picture.height);
         }
         settings["watermark"] = marked.is_some().into();
         let xmp = format!(
