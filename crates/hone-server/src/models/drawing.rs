@@ -121,15 +121,18 @@ impl Artist {
     pub(crate) async fn draw(
         call: &Arc<Call>,
         model: Arc<Served>,
-        Commission { mut wishes, count, seed }: Commission,
+        Commission { wishes, count, seed }: Commission,
     ) -> Result<Vec<(Vec<u8>, Value)>> {
         let (began, own, wanted) = (Instant::now(), Arc::clone(&model), Arc::new(()));
         let ordered = call.on_thread(move |call, _| {
             // Rails should not have to read what the model could not.
-            own.artist()?.order(wishes.clone())?;
-            wishes.prompt =
-                wishes.prompt.map(|prompt| with_rails(call, |mut turn| turn.admit_prompt(&prompt))).transpose()?;
-            Ok((wishes.prompt.clone().unwrap_or_default(), Arc::new(own.artist()?.order(wishes)?)))
+            let mut order = own.artist()?.order(wishes.clone())?;
+            let admit = |prompt| with_rails(call, |mut turn| turn.admit_prompt(prompt));
+            let prompt = wishes.prompt.as_deref().map(admit).transpose()?;
+            if prompt != wishes.prompt {
+                order = own.artist()?.order(Wishes { prompt: prompt.clone(), ..wishes })?;
+            }
+            Ok((prompt.unwrap_or_default(), Arc::new(order)))
         });
         let (prompt, order) = ordered.await?;
         let drawing = Drawing { order: Arc::clone(&order), seed, count, wanted: Arc::downgrade(&wanted) };
