@@ -145,6 +145,21 @@ def test_what_cannot_be_drawn_is_refused_by_name(models, tmp_path):
     assert not out[1].exists()
 
 
+def test_inspect_counts_every_weight_and_early_sizes_are_corrected(hone, models, tmp_path):
+    found = hone("inspect", models / "sd1")
+    files = [own for name, own in EXPECTED["files"].items() if name.startswith("sd1/") and "safetensors" in name]
+    assert found["parameters"] == sum(np.prod(shape) for own in files for shape in own.values())
+    assert (found["width"], found["context"], found["sampling"]["sampler"]) == (32, 77, "dpm++")
+    assert hone("inspect", models / "classes")["labels"] == ["0", "1", "2"]
+    copy = shutil.copytree(models / "sd1", tmp_path / "early")
+    config = json.loads((copy / "unet/config.json").read_text())
+    for version, width in [("0.6.0", 128), ("0.9.0.dev0", 32), ("0.10.0", 32)]:
+        write_files(copy, {"unet/config.json": json.dumps(config | {"_diffusers_version": version})})
+        assert hone("inspect", copy)["width"] == width
+    write_files(copy, {"unet/config.json": json.dumps(config | {"norm_eps": np.nan})})
+    assert "bad JSON" in failure("inspect", copy)
+
+
 def test_a_tuned_pipeline_keeps_its_size_and_reads_pythons_infinity(hone, bars, models, tmp_path):
     base = shutil.copytree(models / "classes", tmp_path / "base")
     scheduler = {"_class_name": "DPMSolverMultistepScheduler", "lambda_min_clipped": -np.inf}

@@ -7,8 +7,10 @@ Needs cargo, and `pip install diffusers opencv-python-headless peft scikit-learn
 import argparse
 import base64
 import io
+import itertools
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from fixture_files import figures_of, signs, write, write_tiny_models
 from tiny_configs import Json
 
 CIFAR = "google/ddpm-cifar10-32"
-SCHEDULERS = {"ddim": "DDIMScheduler", "euler": "EulerDiscreteScheduler", "dpm++": "DPMSolverMultistepScheduler"}
+SCHEDULERS = {"ddpm": "DDPM", "ddim": "DDIM", "euler": "EulerDiscrete", "dpm++": "DPMSolverMultistep"}
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 PROMPT = "The  CAT's dancing, in 1999: café!"
 LATENTS = {"latent": [1, 4, 12, 20], "grey": [1, 1, 12, 20], "cifar": [1, 3, 32, 32], "odd": [1, 4, 9, 7]}
@@ -181,6 +183,18 @@ def gradients(folder: Path) -> list[list[float]]:
     return [figures_of(own.grad) for _, own in sorted(unet.named_parameters())]
 
 
+def hones_noise(shape: torch.Size) -> Iterator[torch.Tensor]:
+    """What `ddpm` adds in each step from seed 0: WyRand's numbers, made normal in pairs, pixel by pixel."""
+    _, channels, height, width = shape
+    states = (number * 0x2D358DCCAA6C78A5 % 2**64 for number in itertools.count(1))
+    halves = (divmod(state * (state ^ 0x8BB84B93962EACC9), 2**64) for state in states)
+    evenly = (((high ^ low) >> 1) / 2**63 for high, low in halves)
+    while True:
+        lengths, turns = np.fromiter(evenly, float, shape.numel()).reshape(-1, 2).T
+        pairs = np.sqrt(-2 * np.log(1 - lengths)) * np.exp(2j * np.pi * turns)
+        yield torch.tensor(pairs.view(float)).float().view(1, height, width, channels).permute(0, 3, 1, 2)
+
+
 def of_pixels(pipeline: Any, case: Json, sample: torch.Tensor) -> Image.Image:
     """`DDPMPipeline`'s loop, which takes no latents, class or guidance itself."""
     scheduler, classes = pipeline.scheduler, [case[key] for key in ["prompt", "negative-prompt"] if key in case]
@@ -199,7 +213,9 @@ def of_pixels(pipeline: Any, case: Json, sample: torch.Tensor) -> Image.Image:
 def draw(folder: Path, case: Json) -> Image.Image:
     source = case["model"] if case["model"] == CIFAR else folder / case["model"]
     pipeline, latents = diffusers.DiffusionPipeline.from_pretrained(source), load_file(folder / case["latents"])
-    pipeline.scheduler = getattr(diffusers, SCHEDULERS[case["sampler"]]).from_config(pipeline.scheduler.config)
+    scheduler = getattr(diffusers, SCHEDULERS[case["sampler"]] + "Scheduler")
+    pipeline.scheduler, fresh = scheduler.from_config(pipeline.scheduler.config), hones_noise(latents["latents"].shape)
+    diffusers.schedulers.scheduling_ddpm.randn_tensor = lambda *_, **__: next(fresh)
     if not hasattr(pipeline, "vae"):
         return of_pixels(pipeline, case, latents["latents"])
     options = {"num_inference_steps": case["steps"], "guidance_scale": case["guidance"]} | latents

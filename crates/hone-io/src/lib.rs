@@ -19,7 +19,7 @@ pub use digest::{Sha256, sha256_file};
 pub use journal::Journal;
 pub use progress::{Progress, Quiet};
 pub use rows::{TextRow, read_text_rows};
-pub use text::{cut_at_words, decode_text, read_json, read_text};
+pub use text::{cut_at_words, decode_text, read_json, read_python_json, read_text};
 pub use work::WorkFolder;
 
 #[derive(Debug, thiserror::Error)]

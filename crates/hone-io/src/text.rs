@@ -30,11 +30,16 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, Error> {
 }
 
 pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path, limit: u64) -> Result<T, Error> {
-    let text = read_text(path, limit)?;
-    let parsed = serde_json::from_str(&text);
-    parsed
-        .or_else(|error| serde_json::from_str(&crate::rows::json::without_nan(&text)).map_err(|_| error))
-        .map_err(|error| Error::content(path, format!("bad JSON: {error}")))
+    parse_json(path, &read_text(path, limit)?)
+}
+
+/// For a file in which Python's `NaN` and `Infinity` mean "none". They are read as null.
+pub fn read_python_json<T: serde::de::DeserializeOwned>(path: &Path, limit: u64) -> Result<T, Error> {
+    parse_json(path, &crate::rows::json::without_nan(&read_text(path, limit)?))
+}
+
+fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
+    serde_json::from_str(text).map_err(|error| Error::content(path, format!("bad JSON: {error}")))
 }
 
 /// Decodes UTF-8, UTF-16 or Windows-1252, drops a byte-order mark, and ends every line with `\n`.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hone_io::Sha256;
+use hone_io::{Sha256, warn_once};
 use hone_models::diffusion::{Pipeline, Spacing};
 use serde_json::{Value, json};
 
@@ -98,7 +98,7 @@ fn refuse<T>(problem: String) -> Result<T> {
 }
 
 /// The sampler, steps and guidance that a model is used with unless others are asked for.
-fn usual(pipeline: &Pipeline) -> (Sampler, usize, f32) {
+pub fn usual_sampling(pipeline: &Pipeline) -> (Sampler, usize, f32) {
     let noising = &pipeline.noising;
     let is_turbo = noising.class.starts_with("Euler") && noising.spacing == Some(Spacing::Trailing);
     match (&pipeline.text, &pipeline.classes) {
@@ -169,7 +169,7 @@ fn sides(pipeline: &Pipeline, wishes: &Wishes) -> Result<[usize; 2]> {
 
 impl Order {
     pub fn new(pipeline: &Pipeline, wishes: Wishes) -> Result<Self> {
-        let (usual, sides) = (usual(pipeline), sides(pipeline, &wishes)?);
+        let (usual, sides) = (usual_sampling(pipeline), sides(pipeline, &wishes)?);
         let (sampler, guidance) = (wishes.sampler.unwrap_or(usual.0), wishes.guidance.unwrap_or(usual.2).max(1.0));
         let (most, strength) = (sampler.most_steps(&pipeline.noising), wishes.start.as_ref().map(|own| own.1));
         // Even the fewest steps must leave one that changes the image.
@@ -191,12 +191,7 @@ impl Order {
         }
         // As in `diffusers`, its noise is not estimated again from the clipped image, so the two drift apart.
         if sampler == Sampler::Ddim && guidance > 1.0 && pipeline.noising.limit.is_some() {
-            static WARNED: std::sync::Once = std::sync::Once::new();
-            WARNED.call_once(|| {
-                tracing::warn!(
-                    "with guidance and this model's clip_sample, ddim gets worse with more steps; prefer dpm++"
-                )
-            });
+            warn_once!("with guidance and this model's clip_sample, ddim gets worse with more steps; prefer dpm++");
         }
         let (tokens, thresholds) =
             (tokens(pipeline, &wishes, guidance > 1.0)?, wishes.control.as_ref().and_then(|own| own.1));

@@ -41,11 +41,7 @@ fn plain(path: &str) -> (bool, String) {
         .iter()
         .find_map(|(start, is_text)| Some((*is_text, path.strip_prefix(start)?)))
         .unwrap_or((false, &path));
-    let own = rest
-        .trim_start_matches("text_model_")
-        .trim_start_matches("model_")
-        .replace("_processor_", "_")
-        .replace("_to_out_0", "_to_out");
+    let own = rest.trim_start_matches("text_model_").replace("_processor_", "_").replace("_to_out_0", "_to_out");
     (is_text, own)
 }
 

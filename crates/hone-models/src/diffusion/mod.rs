@@ -181,7 +181,7 @@ impl Pipeline {
             .find_map(|name| reader.optional(name).transpose())
             .transpose()?;
         let scheduler = match scheduler {
-            Some(path) => hone_io::read_json(&path, MAX_TEXT_BYTES)?,
+            Some(path) => hone_io::read_python_json(&path, MAX_TEXT_BYTES)?,
             None => seed.map(|_| Noising::usual_config()).ok_or_else(|| reader.lacks(SCHEDULER))?,
         };
         let noising = Noising::read(Config { json: &scheduler, file: "its scheduler's config" }, text.is_some())?;
@@ -344,6 +344,17 @@ impl Pipeline {
         self.control.as_ref().map(|own| own.unet.hint_network(&self.stored)).transpose()
     }
 
+    /// Its networks, each with its name.
+    pub fn parts(&self) -> Result<Vec<(&'static str, Network)>> {
+        let all = [
+            ("text encoder", self.text_encoder()?),
+            ("U-Net", Some(self.denoiser()?)),
+            ("VAE encoder", self.encoder()?),
+            ("VAE decoder", self.decoder()?),
+        ];
+        Ok(all.into_iter().filter_map(|(name, own)| Some((name, own?))).collect())
+    }
+
     /// Writes a folder that `diffusers` loads, with these `values` for all the weights of its U-Net.
     pub fn write(&self, network: &Network, values: Vec<(String, Vec<f32>)>, folder: &Path) -> Result<()> {
         let place = |name: &str| {
@@ -363,6 +374,8 @@ impl Pipeline {
         )?;
         let (mut config, has_text) = (self.unet.config.clone(), usize::from(self.text.is_some()));
         config["_class_name"] = UNETS[has_text].into();
+        // Under an old version, a small sample_size would be taken for a mistake.
+        config.as_object_mut().map(|all| all.shift_remove(unet::VERSION));
         write_json(&place("unet/config.json")?, &config)?;
         // An infinity was read as null, and is the default wherever `diffusers` writes one.
         let mut scheduler = self.noising.config.clone();

@@ -7,13 +7,14 @@ use crate::{Error, Result};
 
 const MOST_TIMESTEPS: usize = 100_000;
 /// Ways of sampling that hone does not have. None changes what the model has learnt.
-const TASTES: [&str; 6] = [
+const TASTES: [&str; 7] = [
     "use_karras_sigmas",
     "use_exponential_sigmas",
     "use_beta_sigmas",
     "use_lu_lambdas",
     "thresholding",
     "euler_at_final",
+    "lambda_min_clipped",
 ];
 const USUAL_WAYS: [(&str, &str); 4] = [
     ("algorithm_type", "dpmsolver++"),
@@ -28,6 +29,12 @@ pub enum Prediction {
     Noise,
     Velocity,
     Image,
+}
+
+impl Prediction {
+    pub fn name(self) -> &'static str {
+        ["noise", "velocity", "image"][self as usize]
+    }
 }
 
 /// Which of the timesteps a few steps take.
@@ -73,7 +80,8 @@ impl Noising {
         config.one_of("timestep_type", &["discrete"])?;
         let class = config.text("_class_name")?.unwrap_or("DDPMScheduler");
         let unusual = USUAL_WAYS.iter().filter(|(key, usual)| config.one_of(key, &[usual]).is_err()).map(|own| &own.0);
-        for key in TASTES.iter().filter(|key| config.is_set(key)).chain(unusual) {
+        let order = config.get("solver_order").filter(|own| **own != 2).map(|_| &"solver_order");
+        for key in TASTES.iter().filter(|key| config.is_set(key)).chain(unusual).chain(order) {
             tracing::warn!("{key} in {} has no effect, since hone's samplers have no such setting", config.file);
         }
         let count = config.count("num_train_timesteps")?.unwrap_or(1000) as usize;

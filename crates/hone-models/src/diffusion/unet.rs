@@ -8,6 +8,7 @@ use crate::config::{Config, unsupported_option};
 use crate::{Error, Result, Tensors};
 
 pub(super) const CONTROL: &str = "controlnet.";
+pub(super) const VERSION: &str = "_diffusers_version";
 const HINT: &str = "controlnet.controlnet_cond_embedding";
 #[rustfmt::skip]
 const REFUSED: [&str; 17] = [
@@ -69,10 +70,22 @@ struct Given<'a> {
     text: Option<ValueId>,
 }
 
+/// Early copies of Stable Diffusion say 32 for their 64, and `diffusers` corrects any so small from before its 0.9.
+fn with_true_size(config: &Json) -> Json {
+    let minor = config[VERSION].as_str().and_then(|own| own.strip_prefix("0.")?.split('.').next()?.parse::<u32>().ok());
+    let mut config = config.clone();
+    if minor.is_some_and(|minor| minor < 9) && config["sample_size"].as_u64().is_some_and(|side| side < 64) {
+        config["sample_size"] = 64.into();
+    }
+    config
+}
+
 impl Unet {
     /// `classes` are the names in `diffusers` that it may have.
     pub(super) fn read(config: Config<'_>, classes: &[&'static str]) -> Result<Self> {
         let has_text = config.one_of("_class_name", classes)? != "UNet2DModel";
+        let corrected = has_text.then(|| with_true_size(config.json));
+        let config = Config { json: corrected.as_ref().unwrap_or(config.json), ..config };
         config.refuse(&REFUSED)?;
         config.require_ones(&["mid_block_scale_factor", "resnet_out_scale_factor"])?;
         FIXED.iter().try_for_each(|(key, only)| config.one_of(key, &[only]).map(drop))?;

@@ -109,6 +109,7 @@ impl Family {
             "roberta" => "roberta.",
             "distilbert" => "distilbert.",
             "t5" => "",
+            "clip_text_model" | "siglip_text_model" => "text_model.",
             _ => "model.",
         }
     }

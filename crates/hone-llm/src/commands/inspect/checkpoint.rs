@@ -1,26 +1,15 @@
+//! A model's tensors, its memory and what fusion does to its graph.
+
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use hone_graph::{Format, Fusion, KvType, Plan, WeightInfo};
 use hone_io::bytes_text;
-use hone_media::images::Picture;
 use hone_models::{Checkpoint, Task};
 use hone_report::table;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::options::ModelArg;
 use crate::terminal::{print, print_json};
-
-#[derive(clap::Args)]
-#[command(mut_arg("model", |arg| arg.value_name("MODEL|IMAGE").help("A hub id, a checkpoint folder, a GGUF file, or an image")))]
-pub struct Args {
-    #[command(flatten)]
-    model: ModelArg,
-    /// Print everything as JSON
-    #[arg(long)]
-    json: bool,
-}
 
 struct Inspection {
     model: Checkpoint,
@@ -29,37 +18,10 @@ struct Inspection {
     plans: [Plan; 2],
 }
 
-fn show_marks(path: &Path, as_json: bool) -> Result {
-    let marks = hone_media::drawing::inspect(path)?;
-    let (plain, answer) = (
-        |own: &Value| own.as_str().map_or(own.to_string(), Into::into),
-        |key: &str| if marks[key] == true { "yes" } else { "no" },
-    );
-    let manifest = marks["c2pa"].as_object().into_iter().flatten().filter(|(_, own)| **own != json!([]));
-    let mut lines = vec![
-        format!("{}: {}x{}", path.display(), marks["width"], marks["height"]),
-        format!(
-            "Marked as generated: {}",
-            if marks["generated"] == true { "yes" } else { "no, which does not show that it is real" }
-        ),
-        format!("Digital source type: {}", marks["digital_source_type"].as_str().unwrap_or("none")),
-        format!("Watermark: {} (score {})", answer("watermark"), marks["watermark_score"]),
-        format!("C2PA manifest:{}", if marks["c2pa"].is_null() { " none" } else { "" }),
-    ];
-    lines.extend(manifest.map(|(key, own)| format!("  {key}: {}", plain(own))));
-    lines.push(format!("Settings:{}", if marks["settings"].is_null() { " none" } else { "" }));
-    lines.extend(marks["settings"].as_object().into_iter().flatten().map(|(key, own)| format!("  {key}: {own}")));
-    Ok(if as_json { print_json(&marks) } else { print(lines.join("\n") + "\n") }?)
-}
-
-pub fn run(args: Args) -> Result {
-    if Picture::has_its_ending(&args.model.model) && !args.model.model.is_dir() {
-        return show_marks(&args.model.model, args.json);
-    }
-    let model = args.model.open()?;
+pub(super) fn show(model: Checkpoint, as_json: bool) -> Result {
     let plans = [Fusion::Off, Fusion::On].map(|fusion| Plan::new(model.graph.clone(), fusion, Format::takes_int8));
     let inspection = Inspection { tensors: model.tensor_list()?, plans, model };
-    Ok(if args.json { print_json(&inspection.to_json()) } else { print(inspection.to_text()) }?)
+    Ok(if as_json { print_json(&inspection.to_json()) } else { print(inspection.to_text()) }?)
 }
 
 fn op_counts(plan: &Plan) -> BTreeMap<&'static str, usize> {
