@@ -97,6 +97,15 @@ def main() -> None:
             subprocess.run([hone, *words], cwd=folder, check=True)
             check(hone, folder, (folder / "own.png").read_bytes(), f"imagine, {key}")
         check(hone, folder, served(hone, folder), "serve")
+        grid = ["eval", "images", MODEL, "--steps", "1", "--samples", "1", "--save", "grid", *SIGNING]
+        signers = set()
+        for _ in range(2):
+            write_credentials(folder, P256)
+            subprocess.run([hone, *grid], cwd=folder, check=True, capture_output=True)
+            peer = read_both_ways(hone, folder, next((folder / "grid").rglob("00000.png")).read_bytes())[1]
+            signers.add(peer["manifests"][peer["active_manifest"]]["signature_info"]["cert_serial_number"])
+        assert len(signers) == 2
+        print("eval images: a new certificate signs anew")
 
 
 if __name__ == "__main__":

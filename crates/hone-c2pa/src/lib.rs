@@ -31,6 +31,10 @@ impl Signer {
         Err(Error::NotBuilt)
     }
 
+    pub fn chain(&self) -> &[u8] {
+        match *self {}
+    }
+
     pub fn sign(&self, _png: &[u8], _settings: &serde_json::Value) -> Result<Vec<u8>, Error> {
         match *self {}
     }

@@ -8,11 +8,16 @@ use serde_json::{Value, json};
 use crate::{Error, GENERATED};
 
 const PNG: &str = "image/png";
+const PROFILE: &str = "C2PA wants a current certificate from an authority, with CA:FALSE, the key usage \
+    digitalSignature, and an extended one such as emailProtection";
 /// One grey pixel, to try a key on.
 const TRIAL: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\0\0\0\0\x3a\x7e\x9b\x55\
     \0\0\0\nIDAT\x78\x9c\x63\x60\0\0\0\x02\0\x01\x48\xaf\xa4\x71\0\0\0\0IEND\xae\x42\x60\x82";
 
-pub struct Signer(BoxedSigner);
+pub struct Signer {
+    inner: BoxedSigner,
+    chain: Vec<u8>,
+}
 
 /// Only the blocks of a PEM file that have this label.
 fn blocks(file: &[u8], label: &str) -> Option<Vec<u8>> {
@@ -36,29 +41,38 @@ impl Signer {
         for algorithm in
             [SigningAlg::Es256, SigningAlg::Es384, SigningAlg::Es512, SigningAlg::Ed25519, SigningAlg::Ps256]
         {
-            let Ok(signer) = c2pa::create_signer::from_keys(chain, key, algorithm, None).map(Self) else { continue };
+            let Ok(inner) = c2pa::create_signer::from_keys(chain, key, algorithm, None) else { continue };
+            let signer = Self { inner, chain: chain.clone() };
             match signer.sign(TRIAL, &json!({})).and_then(|signed| verify(&signed, PNG)) {
                 Ok(found) if found["state"] != "invalid" => return Ok(signer),
                 Ok(found) if found["problems"].to_string().contains("claimSignature.mismatch") => {
                     problem = "the key is not the first certificate's, or that names no organization (O=)".into()
                 }
                 Ok(found) => problem = found["problems"].to_string(),
-                Err(Error::Signing(own)) => problem = own,
+                Err(Error::Signing(own)) => problem = format!("{own}; {PROFILE}"),
                 Err(other) => problem = other.to_string(),
             }
         }
         Err(Error::Signing(problem))
     }
 
+    pub fn chain(&self) -> &[u8] {
+        &self.chain
+    }
+
     pub fn sign(&self, png: &[u8], settings: &Value) -> Result<Vec<u8>, Error> {
         let hone = json!({"name": "hone", "version": env!("CARGO_PKG_VERSION")});
         let made = json!({"action": "c2pa.created", "digitalSourceType": GENERATED, "softwareAgent": hone});
-        let assertions = json!([{"label": "c2pa.actions", "data": {"actions": [made]}}, {"label": "hone.settings", "data": settings}]);
+        let assertions = json!([{"label": "c2pa.actions", "data": {"actions": [made]}}]);
         let (definition, mut signed) =
             (json!({"claim_generator_info": [hone], "assertions": assertions}), Cursor::new(Vec::new()));
         Builder::from_context(Context::new())
             .with_definition(definition.to_string())
-            .and_then(|mut builder| builder.sign(&*self.0, PNG, &mut Cursor::new(png), &mut signed))
+            .and_then(|mut builder| {
+                // As CBOR, `c2pa` would refuse a seed of 2^63 or more.
+                builder.add_assertion_json("hone.settings", settings)?;
+                builder.sign(&*self.inner, PNG, &mut Cursor::new(png), &mut signed)
+            })
             .map_err(|error| Error::Signing(error.to_string()))?;
         Ok(signed.into_inner())
     }

@@ -33,7 +33,7 @@ fn a_signed_image_is_valid_until_a_byte_of_it_changes() {
     assert!(verify(PNG, "image/png").unwrap().is_null());
     for (name, key) in [("p256", "ec -pkeyopt ec_paramgen_curve:P-256"), ("ed25519", "ed25519")] {
         let [chain, key] = credentials(name, key);
-        let mut signed = Signer::new(&chain, &key).unwrap().sign(PNG, &json!({"seed": 1})).unwrap();
+        let mut signed = Signer::new(&chain, &key).unwrap().sign(PNG, &json!({"seed": u64::MAX})).unwrap();
         let found = verify(&signed, "image/png").unwrap();
         assert_eq!(
             [&found["state"], &found["signer"], &found["generated"]],

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hone_c2pa::{GENERATED, Signer};
-use hone_io::warn_once;
+use hone_io::{Sha256, warn_once};
 use image::{ImageDecoder, ImageReader};
 use serde_json::{Value, json};
 
@@ -27,7 +27,7 @@ impl std::fmt::Debug for Marking {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Marking")
             .field("skips_watermark", &self.skips_watermark)
-            .field("signs", &self.signer.is_some())
+            .field("signer", &self.signer.as_ref().map(|own| Sha256::of(own.chain())))
             .finish()
     }
 }
