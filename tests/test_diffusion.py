@@ -151,6 +151,8 @@ def test_inspect_counts_every_weight_and_early_sizes_are_corrected(hone, models,
     assert found["parameters"] == sum(np.prod(shape) for own in files for shape in own.values())
     assert (found["width"], found["context"], found["sampling"]["sampler"]) == (32, 77, "dpm++")
     assert hone("inspect", models / "classes")["labels"] == ["0", "1", "2"]
+    assert "--controlnet" in failure("inspect", models / "control")
+    assert "model_index.json" in failure("inspect", models / "sd1/vae")
     copy = shutil.copytree(models / "sd1", tmp_path / "early")
     config = json.loads((copy / "unet/config.json").read_text())
     for version, width in [("0.6.0", 128), ("0.9.0.dev0", 32), ("0.10.0", 32)]:
@@ -196,6 +198,7 @@ def test_a_lora_learns_captioned_images_and_opens_alone_or_on_its_base(hone, mod
     report = hone("tune", "diffusion", models / "sd1", *options[:2], "--steps", 30, "-o", tmp_path / "lora")
     loss = report["metrics"]["validation_loss"]
     assert loss["after"] < 0.9 * loss["before"]
+    assert hone("inspect", tmp_path / "lora")["base"] == str(models / "sd1")
     sources = {
         "base": [models / "sd1"],
         "alone": [tmp_path / "lora"],

@@ -53,6 +53,7 @@ pub fn join() -> Result<World> {
 }
 
 /// Readies a rank for a job that they share. A server drains on a signal, and needs no more.
+#[cfg_attr(not(unix), expect(unused_variables))]
 pub fn prepare(is_server: bool) -> Result {
     if all().size() == 1 {
         return Ok(());

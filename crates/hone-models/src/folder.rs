@@ -63,7 +63,7 @@ impl<'a> Folder<'a> {
         let json = match config {
             Some(path) => read_json(path, MAX_TEXT_BYTES)?,
             None if crate::diffusion::is_in(self)? => return Err(Error::MakesImages),
-            None => reader.required_json(CONFIG)?,
+            None => crate::diffusion::refuse_piece(self).and_then(|()| reader.required_json(CONFIG))?,
         };
         let mut mapped = Mapped::of(Config { json: &json, file: "config.json" })?;
         let (architecture, task) = (mapped.architecture(), mapped.task);

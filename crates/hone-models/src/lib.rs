@@ -77,6 +77,8 @@ pub enum Error {
     OnlyImages,
     #[error("this is a diffusion model, which makes images; use `hone imagine`, or `hone tune diffusion`")]
     MakesImages,
+    #[error("this is {0} of a diffusion model, and no model by itself; {1}")]
+    PieceOfPipeline(String, &'static str),
     #[error("{0} cannot read images; hone runs the vision of ViT, CLIP, SigLIP and SmolVLM, from their checkpoints")]
     NoVision(String),
     #[error("the adapter {adapter} does not fit {model}: {problem}")]

@@ -56,7 +56,8 @@ pub struct Pipeline {
     pub names_checker: bool,
     /// Every file that it was read from.
     pub files: Vec<PathBuf>,
-    location: String,
+    /// Its own folder or hub id, which for a LoRA's is that of the base.
+    pub location: String,
     /// The U-Net's weights, and any ControlNet's.
     stored: Tensors,
     /// With one, the U-Net's weights are new.
@@ -75,6 +76,20 @@ pub(crate) fn is_in(folder: Folder<'_>) -> Result<bool> {
     let mut has = |name: &str| reader.optional(name).map(|path| path.is_some());
     Ok(config.get("model_type").is_none()
         && (has(INDEX)? || has(BASE)? || UNETS.iter().any(|own| config["_class_name"] == *own)))
+}
+
+/// Refuses a folder that has one piece for a pipeline, which is no model by itself.
+pub(crate) fn refuse_piece(folder: Folder<'_>) -> Result<()> {
+    let config = folder.reader().optional_json(CONFIG)?;
+    let is_lora = config.is_null() && matches!(folder, Folder::Local(path) if path.join(lora::WEIGHTS).is_file());
+    Err(match config["_class_name"].as_str().filter(|_| config.get("model_type").is_none()) {
+        Some("ControlNetModel") => {
+            Error::PieceOfPipeline("a ControlNet".into(), "give it as --controlnet of `hone imagine`")
+        }
+        Some(class) => Error::PieceOfPipeline(format!("the {class:.40}"), "give the folder with model_index.json"),
+        None if is_lora => Error::PieceOfPipeline("a LoRA".into(), "give it as --lora of `hone imagine`"),
+        None => return Ok(()),
+    })
 }
 
 impl Pipeline {

@@ -22,6 +22,7 @@ pub(super) fn show(pipeline: &Pipeline, as_json: bool) -> Result {
         return Ok(print_json(&json!({
             "model": pipeline.name, "task": "draw", "parameters": parameters, "bytes": bytes,
             "parts": Value::from_iter(parts.iter().map(part)), "loras": loras,
+            "base": (!loras.is_empty()).then_some(&pipeline.location),
             "context": context, "labels": pipeline.classes.as_ref().map_or(&[][..], |own| &own.names),
             "width": width, "height": height, "prediction": prediction,
             "sampling": {"sampler": sampler.name(), "steps": steps, "guidance": guidance},
@@ -38,7 +39,7 @@ pub(super) fn show(pipeline: &Pipeline, as_json: bool) -> Result {
         ("predicts", prediction.into()),
         ("sampling", format!("{steps} {} step(s), at guidance {guidance}", sampler.name())),
     ];
-    facts.extend(loras.iter().map(|&name| ("LoRA", name.into())));
+    facts.extend(loras.iter().map(|&name| ("LoRA", format!("{name}, on {}", pipeline.location))));
     let facts = Vec::from_iter(facts.into_iter().map(|(key, value)| [key.to_owned(), value]));
     let parts = Vec::from_iter(parts.iter().map(|own| [own.0.to_owned(), own.1.to_string(), bytes_text(own.2)]));
     Ok(print(table(["part", "parameters", "bytes"], 1, &parts) + "\n" + &table(["model", &pipeline.name], 2, &facts))?)
