@@ -24,8 +24,8 @@ fn blocks(file: &[u8], label: &str) -> Option<Vec<u8>> {
     let (text, [begin, end]) =
         (String::from_utf8_lossy(file), ["BEGIN", "END"].map(|own| format!("-----{own} {label}-----")));
     let bodies = text.split(&begin).skip(1).filter_map(|rest| Some(rest.split_once(&end)?.0));
-    Some(Vec::from_iter(bodies.flat_map(|body| format!("{begin}{body}{end}\n").into_bytes())))
-        .filter(|all| !all.is_empty())
+    let tidy = |body: &str| format!("{begin}\n{}\n{end}\n", Vec::from_iter(body.split_whitespace()).join("\n"));
+    Some(String::from_iter(bodies.map(tidy)).into_bytes()).filter(|all| !all.is_empty())
 }
 
 impl Signer {

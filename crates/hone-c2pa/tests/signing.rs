@@ -61,8 +61,9 @@ fn a_key_in_the_file_of_certificates_stays_out_of_the_image() {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("both");
     let der = Command::new("openssl").args(["pkey", "-in", "own.key", "-outform", "der"]).current_dir(folder).output();
     let (secret, both) = (der.unwrap().stdout, [&chain[..], &key].concat());
-    for key in [&key, &both] {
-        let signed = Signer::new(&both, key).unwrap().sign(PNG, &json!({})).unwrap();
+    let padded = String::from_utf8_lossy(&both).replace('\n', "  \n ").into_bytes();
+    for (chain, key) in [(&both, &key), (&both, &both), (&padded, &padded)] {
+        let signed = Signer::new(chain, key).unwrap().sign(PNG, &json!({})).unwrap();
         assert_eq!(verify(&signed, "image/png").unwrap()["state"], "valid");
         assert!(!signed.windows(secret.len()).any(|own| own == secret));
     }
