@@ -8,17 +8,18 @@ import argparse
 import base64
 import io
 import json
-import socket
 import subprocess
+import sys
 import tempfile
-import time
-import urllib.request
 import zlib
 from pathlib import Path
 from typing import Any
 
 import c2pa
 from PIL import Image
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "benchmarks"))
+from live_server import running
 
 MODEL = "google/ddpm-cifar10-32"
 SIGNING = ["--sign-cert", "own.pem", "--sign-key", "own.key"]
@@ -66,23 +67,9 @@ def check(hone: Path, folder: Path, file: bytes, name: str) -> None:
 
 
 def served(hone: Path, folder: Path) -> bytes:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    body = json.dumps({"prompt": "", "steps": 2, "seed": 3}).encode()
-    url, kind = f"http://127.0.0.1:{port}/v1/images/generations", {"Content-Type": "application/json"}
-    with subprocess.Popen([hone, "serve", MODEL, "--port", str(port), *SIGNING], cwd=folder) as server:
-        try:
-            while server.poll() is None:
-                try:
-                    with urllib.request.urlopen(urllib.request.Request(url, body, kind)) as answer:
-                        return base64.b64decode(json.load(answer)["data"][0]["b64_json"])
-                except OSError as error:
-                    if getattr(error, "code", 503) != 503:
-                        raise
-                    time.sleep(0.2)
-        finally:
-            server.terminate()
-    raise SystemExit("the server ended early")
+    with running(str(hone), MODEL, "--sign-cert", folder / "own.pem", "--sign-key", folder / "own.key") as server:
+        made = server.json("/v1/images/generations", {"prompt": "", "steps": 2, "seed": 3})
+    return base64.b64decode(made["data"][0]["b64_json"])
 
 
 def main() -> None:
