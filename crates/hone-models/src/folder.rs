@@ -62,8 +62,11 @@ impl<'a> Folder<'a> {
         reader.files.extend(config.map(|path| (CONFIG.to_owned(), path.to_owned())));
         let json = match config {
             Some(path) => read_json(path, MAX_TEXT_BYTES)?,
-            None if crate::diffusion::is_in(self)? => return Err(Error::MakesImages),
-            None => crate::diffusion::refuse_piece(self).and_then(|()| reader.required_json(CONFIG))?,
+            None => {
+                let own = reader.json(CONFIG)?;
+                crate::diffusion::refuse_as_checkpoint(self, own.as_ref().unwrap_or(&Json::Null))?;
+                own.ok_or_else(|| reader.lacks(CONFIG))?
+            }
         };
         let mut mapped = Mapped::of(Config { json: &json, file: "config.json" })?;
         let (architecture, task) = (mapped.architecture(), mapped.task);
@@ -176,12 +179,16 @@ impl<'a> Reader<'a> {
         Ok(self.optional(name)?.map(|path| read_text(&path, MAX_TEXT_BYTES)).transpose()?)
     }
 
+    fn json(&mut self, name: &str) -> Result<Option<Json>> {
+        Ok(self.optional(name)?.map(|path| read_json(&path, MAX_TEXT_BYTES)).transpose()?)
+    }
+
     pub(crate) fn optional_json(&mut self, name: &str) -> Result<Json> {
-        Ok(self.optional(name)?.map(|path| read_json(&path, MAX_TEXT_BYTES)).transpose()?.unwrap_or_default())
+        Ok(self.json(name)?.unwrap_or_default())
     }
 
     pub(crate) fn required_json(&mut self, name: &str) -> Result<Json> {
-        Ok(read_json(&self.optional(name)?.ok_or_else(|| self.lacks(name))?, MAX_TEXT_BYTES)?)
+        self.json(name)?.ok_or_else(|| self.lacks(name))
     }
 
     /// Older checkpoints have only the vocabulary, and their family says the rest.

@@ -70,17 +70,23 @@ pub struct Pipeline {
 }
 
 /// Whether a folder has a pipeline, or a LoRA for one, and no model of `transformers`.
-pub(crate) fn is_in(folder: Folder<'_>) -> Result<bool> {
+fn is_in(folder: Folder<'_>) -> Result<bool> {
+    is_in_with(folder, &folder.reader().optional_json(CONFIG)?)
+}
+
+/// The same, given its `config`, which is null if it has none.
+fn is_in_with(folder: Folder<'_>, config: &Json) -> Result<bool> {
     let mut reader = folder.reader();
-    let config = reader.optional_json(CONFIG)?;
     let mut has = |name: &str| reader.optional(name).map(|path| path.is_some());
     Ok(config.get("model_type").is_none()
         && (has(INDEX)? || has(BASE)? || UNETS.iter().any(|own| config["_class_name"] == *own)))
 }
 
-/// Refuses a folder that has one piece for a pipeline, which is no model by itself.
-pub(crate) fn refuse_piece(folder: Folder<'_>) -> Result<()> {
-    let config = folder.reader().optional_json(CONFIG)?;
+/// Refuses a folder that has a pipeline, or one piece for it, which is no model by itself.
+pub(crate) fn refuse_as_checkpoint(folder: Folder<'_>, config: &Json) -> Result<()> {
+    if is_in_with(folder, config)? {
+        return Err(Error::MakesImages);
+    }
     let is_lora = config.is_null() && matches!(folder, Folder::Local(path) if path.join(lora::WEIGHTS).is_file());
     Err(match config["_class_name"].as_str().filter(|_| config.get("model_type").is_none()) {
         Some("ControlNetModel") => {
