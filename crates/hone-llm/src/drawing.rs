@@ -199,6 +199,5 @@ impl DrawingArgs {
 
 /// What its weights take, for choosing a device.
 pub fn bytes_of(pipeline: &Pipeline) -> u64 {
-    let parts = [pipeline.denoiser().map(Some), pipeline.text_encoder(), pipeline.decoder()];
-    parts.into_iter().flatten().flatten().map(|own| own.graph.resident_bytes()).sum()
+    pipeline.parts().into_iter().flatten().map(|(_, own)| own.graph.resident_bytes()).sum()
 }
