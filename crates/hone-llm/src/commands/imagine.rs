@@ -141,10 +141,13 @@ pub fn run(args: Args) -> Result {
     let checker = Checker::default();
     let mut turn = Turn::new(&rails, speaker.as_ref(), &checker, &record);
     if let Some(prompt) = wishes.prompt.as_mut().filter(|_| args.rails.is_some()) {
-        *prompt = turn
+        let admitted = turn
             .admit_prompt(prompt)
             .map_err(|stop| Unmet(format!("{}: {}", refusal("the prompt", &stop), stop.message)))?;
-        order = Order::new(&pipeline, wishes.clone())?;
+        if admitted != *prompt {
+            *prompt = admitted;
+            order = Order::new(&pipeline, wishes.clone())?;
+        }
     }
     for (path, picture) in args.save_control.iter().zip(&order.control) {
         write_atomically(path, &picture.to_png(false, &[]))?;
