@@ -45,8 +45,15 @@ def main() -> None:
     classifier = SVC(C=10).fit(images[:-HELD_OUT], labels[:-HELD_OUT])
     print(f"The classifier reads {classifier.score(images[-HELD_OUT:], labels[-HELD_OUT:]):.1%} of unseen digits")
 
+    def folder_of(samples: int, *options: object) -> Path:
+        return Path(args.work, "_".join(map(str, ["drawn", samples, *options])))
+
+    def keeps_watermark(image: Path) -> bool:
+        Image.open(image).save(jpeg := args.work / "compressed.jpg", quality=80)
+        return bool(hone("inspect", jpeg)["watermark"])
+
     def score(samples: int, *options: object) -> tuple[float, float]:
-        folder = args.work / "_".join(map(str, ["drawn", samples, *options]))
+        folder = folder_of(samples, *options)
         features = ["--reference", args.mnist, "--training", args.mnist, "--features", "pixels"]
         found = hone("eval", "images", model, "--samples", samples, "--save", folder, "-o", folder, *features, *options)
         drawn = [np.asarray(Image.open(own)).flatten() / 255 for own in sorted(folder.glob("*.png"))]
@@ -55,6 +62,8 @@ def main() -> None:
         return 100 * share, found["fid"]
 
     score(50)
+    kept = [keeps_watermark(own) for own in folder_of(50).glob("*.png")]
+    print(f"{sum(kept)} of {len(kept)} keep their watermark as JPEG at quality 80", flush=True)
     figure, axes = plt.subplots(2, 2, figsize=(9, 6), sharex="col", layout="constrained")
     curves = [(0, way, STEPS, [["--sampler", way, "--steps", own] for own in STEPS]) for way in SAMPLERS]
     curves.append((1, "dpm++", GUIDANCES, [["--sampler", "dpm++", "--steps", 10, "--guidance", g] for g in GUIDANCES]))
